@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 Axes = int | tuple[int, ...]
-Rate = float | Callable[[int], Any]
+Rate = float | np.ndarray | Callable[[int], Any]
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 PRESETS = {
@@ -68,6 +68,13 @@ def relative_error(actual: Any, expected: Any) -> float:
     if distance == 0:
         return 0.0
     return float(distance / size) if np.isfinite(distance) and size > 0 else math.inf
+
+
+def rate_at(rate: Any, step: int) -> float:
+    """Returns the learning rate of a step, counted from 0."""
+    if callable(rate):
+        return float(rate(step))
+    return float(rate[step] if np.ndim(rate) else rate)
 
 
 def coefficients(ns_coefficients: Any = "original", ns_steps: int | None = None) -> np.ndarray:
@@ -184,12 +191,8 @@ class Attention:
         peaks = maxima.reshape(-1, groups, self.heads // groups).max(axis=-1)
         rows = {}
         for name, axes in {**self.query, **self.key, **self.qkv}.items():
-            if maxima.ndim == 1:
-                rows[name] = _positions(params[name].shape, axes).T[None]
-            else:
-                rows[name] = _positions(params[name].shape, self.layer_axis, axes).transpose(
-                    1, 2, 0
-                )
+            layers = self.layer_axis if maxima.ndim == 2 else ()
+            rows[name] = _positions(params[name].shape, layers, axes).transpose(1, 2, 0)
         for layer, group in zip(*np.nonzero(peaks > threshold), strict=True):
             gamma = threshold / peaks[layer, group]
             for name, where, power in self._rows_of_group(rows, layer, group):
@@ -225,7 +228,7 @@ class Oracle:
     Attributes:
         params: The current weights, copied to float64.
         rules: Each parameter's rule; one that is left out gets `Rule()`.
-        learning_rate: A number, or a function of the number of steps taken so far.
+        learning_rate: A number, an array with one rate per step, or a function of the step.
         attention: The layers for QK-Clip, under the names that `max_logits` uses.
         threshold: The largest logit that QK-Clip allows.
         state: By parameter name, its "momentum", or "adam_mu" and "adam_nu".
@@ -298,7 +301,7 @@ class Oracle:
         else:
             direction, decay = self._adam(grad, self.state[name]), self.adam_weight_decay
             rate = rate if self.adam_learning_rate is None else self.adam_learning_rate
-        rate = float(rate(self.count) if callable(rate) else rate)
+        rate = rate_at(rate, self.count)
         mask = direction * weight >= 0 if self.cautious_weight_decay else 1
         self.params[name] = np.array(
             weight - rate * (direction + rule.decay * decay * mask * weight)
