@@ -1,0 +1,1 @@
+"""Times one optimizer step of both twins beside their peers: `python -m benchmarks.step`."""
