@@ -1,0 +1,146 @@
+"""The cost model: which products Newton-Schulz does for a shape, a dtype and a platform.
+
+Every choice follows from those and the coefficients, never from a timing, so that all ranks and all
+runs make the same one.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from muon_core.coefficients import Row
+from muon_core.matrix import View
+from muon_core.options import HALF_DTYPES, Iteration
+
+Segment = tuple[Row, ...]
+
+
+class _Platform(NamedTuple):
+    block_side: int  # Narrower blocks of a symmetric product lose more speed than they save work.
+    most_blocks: int  # Each block row is a product of its own to compile and to launch.
+    chunk_elements: int  # A batch should fit a CPU's cache, or keep an accelerator busy.
+
+
+_PLATFORMS = {
+    "cpu": _Platform(128, 8, 2**19),
+    "gpu": _Platform(1024, 4, 2**26),
+    "tpu": _Platform(1024, 4, 2**26),
+}
+_BLOCK_ALIGNMENT = 32
+_TRITON_TILE = 128
+
+# Rounding errors average out over a matrix's rows. With fewer than this, the worst case is several
+# times the usual one, and a restart costs next to nothing.
+_SMALL_SIDE = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The products that orthogonalize one n x m matrix, n <= m.
+
+    Attributes:
+        segments: The steps, divided at the restarts. A segment of one step is a standard step;
+            a longer one iterates on the Gram matrix.
+        edges: Where the block rows of a symmetric product begin and end, from 0 to n.
+        dtype: The type of the products.
+        flops: The cost of all products.
+        chunk: How many such matrices to batch at most.
+    """
+
+    segments: tuple[Segment, ...]
+    edges: tuple[int, ...]
+    dtype: str
+    flops: int
+    chunk: int
+
+
+@functools.lru_cache(maxsize=4096)
+def schedule(n: int, m: int, iteration: Iteration, platform: str, param_dtype: str) -> Schedule:
+    """Returns the cheapest schedule that is accurate for an n x m matrix or its transpose."""
+    n, m = sorted((n, m))
+    dtype = iteration.dtype_on(platform, param_dtype)
+    edges = _edges(n, iteration, platform)
+    triangle = sum((stop - start) * stop for start, stop in zip(edges, edges[1:], strict=False))
+
+    def cost(steps: int) -> int:
+        # X X^T and Q X, then R R for each step, and Q Z, R Z and Z (R Z) for each but one.
+        return 2 * (triangle * m + n * n * m + (4 * steps - 3) * triangle * n)
+
+    # best[i] is (what to minimize, the worst spread, the segments) for the first i steps.
+    longest, widest = _limits(n, dtype, iteration)
+    rows = iteration.rows
+    best: list[tuple[int, float, tuple[Segment, ...]]] = [(0, 0.0, ())]
+    for stop in range(1, len(rows) + 1):
+        choices = []
+        for start in range(max(0, stop - longest), stop):
+            spread = _spread(rows[:start], rows[start:stop]) if stop - start > 1 else 0.0
+            if spread <= widest:
+                total, worst, segments = best[start]
+                total += 1 if iteration.method == "gram" else cost(stop - start)
+                choices.append((total, max(worst, spread), (*segments, rows[start:stop])))
+        best.append(min(choices))
+    segments = best[-1][2]
+    flops = sum(cost(len(segment)) for segment in segments)
+    return Schedule(segments, edges, dtype, flops, max(1, chunk_elements(platform) // (n * m)))
+
+
+def slab_flops(view: View, iteration: Iteration, platform: str, param_dtype: str) -> int:
+    """Returns the cost of all matrices in one slab of `view`."""
+    return sum(
+        count * schedule(fan_out, fan_in, iteration, platform, param_dtype).flops
+        for count, fan_out, fan_in in view.slab.matrices
+    )
+
+
+def chunk_elements(platform: str) -> int:
+    """Returns how many elements a batch of matrices should hold at most."""
+    return _PLATFORMS[platform].chunk_elements
+
+
+def _edges(n: int, iteration: Iteration, platform: str) -> tuple[int, ...]:
+    if iteration.reproducible:
+        return 0, n  # Mirroring changes bits, so blocks must not depend on the platform.
+    if iteration.kernel:
+        return *range(0, n, _TRITON_TILE), n
+    side, most, _ = _PLATFORMS[platform]
+    blocks = max(1, min(n // side, most))
+    return *(n * i // blocks // _BLOCK_ALIGNMENT * _BLOCK_ALIGNMENT for i in range(blocks)), n
+
+
+def _limits(n: int, dtype: str, iteration: Iteration) -> tuple[int, float]:
+    """Returns the most steps and the widest spread that a segment may have.
+
+    The figures come from errors measured on real and low-rank gradients, and the parity tests hold
+    them: float32 stays within 1e-3 of float64, and half precision within 4x of the standard steps.
+    """
+    small = n < _SMALL_SIDE
+    if iteration.method == "standard":
+        return 1, 0.0
+    if dtype in HALF_DTYPES:
+        return (1 if small and iteration.method == "auto" else 2), 200.0
+    if iteration.reproducible:
+        return 2, 200.0
+    return 16, (200.0 if small else 1000.0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _spread(before: Segment, segment: Segment) -> float:
+    """Returns the largest over the smallest factor by which a segment multiplies a singular value.
+
+    A segment accumulates those factors in Q without looking at X again, so rounding errors in the
+    directions that grow most leak into the directions that grow least.
+    """
+    sigma = np.linspace(0.0, 1.0, 1025)
+    factors = [np.ones_like(sigma)]
+    with np.errstate(all="ignore"):  # A user's coefficients may diverge.
+        for step, (a, b, c) in enumerate(before + segment):
+            square = sigma * sigma
+            factor = a + (b + c * square) * square
+            sigma = sigma * factor
+            if step >= len(before):
+                factors.append(factors[-1] * factor)
+        spread = float(np.abs(factors).max() / np.abs(factors).min())
+    return spread if math.isfinite(spread) else math.inf

@@ -1,0 +1,19 @@
+"""Muon as an Optax transformation that runs on any mesh."""
+
+from muon_core.matrix import Matrix
+from muon_core.qk_clip import Attention, QKClip
+from muon_jax.api import explain, muon, orthogonalize, scale_by_muon
+from muon_jax.attention import max_attention_logits
+from muon_jax.state import MuonState
+
+__all__ = [
+    "Attention",
+    "Matrix",
+    "MuonState",
+    "QKClip",
+    "explain",
+    "max_attention_logits",
+    "muon",
+    "orthogonalize",
+    "scale_by_muon",
+]

@@ -1,0 +1,72 @@
+"""The arithmetic of Newton-Schulz in XLA operations."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from muon_core.options import HALF_DTYPES
+
+
+@dataclasses.dataclass(frozen=True)
+class Products:
+    """Implements `muon_core.newton_schulz.Products`, with symmetric products in block rows."""
+
+    edges: tuple[int, ...]
+
+    def normalize(self, x: jax.Array, eps: Any, add_eps: bool) -> tuple[jax.Array, jax.Array]:
+        """Divides by the largest entry first, so that no square overflows or underflows."""
+        limits = jnp.finfo(x.dtype)
+        peak = jnp.abs(x).max((-2, -1), keepdims=True)
+        peak = peak.clip(float(limits.tiny) ** 0.8, float(limits.max) ** 0.8)
+        x, eps = x * (1 / peak), jnp.asarray(eps, x.dtype) / peak
+        norm = jnp.sqrt(jnp.square(x).sum((-2, -1), keepdims=True))
+        norm = (norm + eps if add_eps else jnp.maximum(norm, eps)).clip(min=limits.tiny)
+        return x * (1 / norm), norm * peak
+
+    def cast(self, x: jax.Array, dtype: str) -> jax.Array:
+        """Returns x in the type of that name."""
+        return x.astype(dtype)
+
+    def symmetric(
+        self, a: jax.Array, b: jax.Array, c: Any = None, alpha: float = 1.0, beta: float = 0.0
+    ) -> jax.Array:
+        """Returns alpha a b^T + beta c from its lower block triangle."""
+        spans = list(itertools.pairwise(self.edges))
+        lower = [
+            _dot(a[:, start:stop], b[:, :stop], 2, alpha, beta and c[:, start:stop, :stop], beta)
+            for start, stop in spans
+        ]
+        rows = [
+            jnp.concatenate([lower[i], *(row[:, :, start:stop].mT for row in lower[i + 1 :])], 2)
+            for i, (start, stop) in enumerate(spans)
+        ]
+        return jnp.concatenate(rows, 1)
+
+    def product(self, q: jax.Array, x: jax.Array, beta: float = 0.0) -> jax.Array:
+        """Returns q x + beta x."""
+        return _dot(q, x, 1, 1.0, x, beta)
+
+    def add_identity(self, z: jax.Array, a: float) -> jax.Array:
+        """Returns z + a I, rounded once."""
+        wide = z.astype(_accumulator(z))
+        return (wide + a * jnp.eye(z.shape[-1], dtype=wide.dtype)[None]).astype(z.dtype)
+
+
+def _accumulator(x: jax.Array) -> Any:
+    return jnp.float32 if x.dtype.name in HALF_DTYPES else x.dtype
+
+
+def _dot(a: jax.Array, b: jax.Array, axis: int, alpha: float, c: Any, beta: float) -> jax.Array:
+    """Returns alpha a b + beta c, contracting `axis` of b, and rounded once at the end."""
+    # Left to themselves, GPUs and TPUs multiply float32 in fewer bits.
+    precision = lax.Precision.DEFAULT if a.dtype.name in HALF_DTYPES else lax.Precision.HIGHEST
+    out = lax.dot_general(a, b, (((2,), (axis,)), ((0,), (0,))), precision, _accumulator(a))
+    if alpha != 1:
+        out = alpha * out
+    if beta:
+        out = out + beta * c.astype(out.dtype)
+    return out.astype(a.dtype)

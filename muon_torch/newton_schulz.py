@@ -1,0 +1,94 @@
+"""Newton-Schulz on whole matrices on one device: batches by shape, in chunks of bounded memory."""
+
+from collections.abc import Sequence
+
+import torch
+
+from muon_core import exact
+from muon_core.grouping import positions_by
+from muon_core.newton_schulz import newton_schulz
+from muon_core.options import Iteration, dtype_name
+from muon_core.schedule import schedule
+from muon_torch.exact import EXACT
+from muon_torch.products import Products, full_precision
+
+
+def platform(device: torch.device) -> str:
+    """Returns the cost model's name for the kind of device."""
+    return {"cpu": "cpu", "xla": "tpu"}.get(device.type, "gpu")
+
+
+def check_supported(iteration: Iteration, device: torch.device, dtype: str) -> None:
+    """Raises if a parameter of this type cannot be orthogonalized like this on this device."""
+    if iteration.reproducible and device.type not in ("cpu", "cuda"):
+        raise ValueError(exact.no_float64(device.type))
+    if iteration.kernel:
+        try:
+            from muon_torch import triton_kernel
+        except ImportError as error:
+            raise ValueError("ns_kernel='triton' needs Triton. Install it, or use None.") from error
+        ns_dtype = iteration.dtype_on(platform(device), dtype)
+        triton_kernel.check_supported(device, getattr(torch, ns_dtype))
+
+
+def orthogonalize_batches(
+    batches: Sequence[torch.Tensor], eps: float, iteration: Iteration
+) -> list[torch.Tensor]:
+    """Orthogonalizes (count, fan_out, fan_in) tensors of one device and one working type.
+
+    The results are new tensors, which the caller may overwrite.
+    """
+    if torch.compiler.is_compiling():
+        i, rows = iteration, [x for row in iteration.rows for x in row]
+        words = f"{i.dtype or ''},{i.method},{i.preconditioning},{i.kernel or ''}"
+        return _as_one_operator(list(batches), eps, rows, words, i.reproducible)
+
+    results = list(batches)
+    wide = [x.mT if x.shape[1] > x.shape[2] else x for x in batches]
+    with full_precision(batches[0].device):
+        for same in positions_by(x.shape[1:] for x in wide).values():
+            batch = _in_chunks(_concatenate([wide[i] for i in same]), eps, iteration)
+            for i, x in zip(same, batch.split([len(wide[i]) for i in same]), strict=True):
+                results[i] = x if wide[i] is batches[i] else x.mT
+    return results
+
+
+def _in_chunks(batch: torch.Tensor, eps: float, iteration: Iteration) -> torch.Tensor:
+    _, n, m = batch.shape
+    plan = schedule(n, m, iteration, platform(batch.device), dtype_name(batch.dtype))
+    ops = EXACT if iteration.reproducible else Products(plan.edges, iteration.kernel)
+    dtype = torch.float64 if plan.dtype == "float64" else batch.dtype
+    return _concatenate(
+        [
+            newton_schulz(chunk.to(dtype), eps, iteration, plan, ops).to(batch.dtype)
+            for chunk in batch.split(plan.chunk)
+        ]
+    )
+
+
+def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:
+    """Copies only when it must, and transposes in memory only what differs from the first."""
+    if len(batches) == 1:
+        return batches[0]
+    if batches[0].stride(-1) != 1:
+        return torch.cat([x.mT for x in batches]).mT
+    return torch.cat(batches)
+
+
+@torch.library.custom_op("muon_twins::orthogonalize", mutates_args=())
+def _as_one_operator(
+    batches: list[torch.Tensor], eps: float, rows: list[float], words: str, reproducible: bool
+) -> list[torch.Tensor]:
+    """Hides the iteration from `torch.compile`, which could only slow it or lower its precision."""
+    dtype, method, preconditioning, kernel = words.split(",")
+    triples = tuple(zip(rows[0::3], rows[1::3], rows[2::3], strict=True))
+    iteration = Iteration(
+        triples, dtype or None, method, preconditioning, reproducible, kernel or None
+    )
+    done = orthogonalize_batches(batches, eps, iteration)
+    return [x.clone(memory_format=torch.contiguous_format) for x in done]
+
+
+@_as_one_operator.register_fake
+def _(batches: list[torch.Tensor], *_: object) -> list[torch.Tensor]:
+    return [x.new_empty(x.shape) for x in batches]
