@@ -1,0 +1,82 @@
+"""Builds Muon inside a `Trainer`, from the trainer's own arguments."""
+
+import glob
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from transformers import Trainer, TrainingArguments
+
+from muon_core.routing import Router
+from muon_torch import Muon
+from muon_torch.hf.routing import rules
+from muon_torch.routing import clean_name
+
+
+def optimizer(
+    args: TrainingArguments, *, per_head: bool = False, **options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """Returns the `optimizer_cls_and_kwargs` that make a `Trainer` train with Muon.
+
+    ```py
+    Trainer(model, args, optimizer_cls_and_kwargs=muon_torch.hf.optimizer(args))
+    ```
+
+    Args:
+        args: The trainer's arguments. They give the learning rate, the weight decay and the Adam
+            settings, and are read when training starts.
+        per_head: Orthogonalize each head of the query, key and value projections on its own.
+        **options: Keywords of `muon_torch.Muon`, which override `args`. Any `rules` take
+            precedence over those of `muon_torch.hf.rules`.
+
+    Raises:
+        ValueError: If `args` are not `TrainingArguments`.
+    """
+    if not isinstance(args, TrainingArguments):
+        raise ValueError(
+            f"args must be TrainingArguments, got {type(args).__name__}. Pass the object that "
+            "you give to Trainer; Trainer supplies the model."
+        )
+    return MuonFactory, {"args": args, "per_head": per_head, **options}
+
+
+class MuonFactory:
+    """What `Trainer` calls a factory: unlike an optimizer class, it is handed the model."""
+
+    def __call__(
+        self, model: nn.Module, args: TrainingArguments, per_head: bool, **options: Any
+    ) -> Muon:
+        """Returns the optimizer of `model`, which is not yet wrapped in DDP or sharded."""
+        own = dict(Router.of(options.pop("rules", None)).rules)
+        stock = {name: r for name, r in rules(model, per_head=per_head).items() if name not in own}
+        defaults = {
+            "lr": args.learning_rate,
+            "weight_decay": args.weight_decay,
+            "adam_weight_decay": args.weight_decay,
+            "adam_b1": args.adam_beta1,
+            "adam_b2": args.adam_beta2,
+            "adam_eps": args.adam_epsilon,
+            "no_decay": _undecayed(model),
+            "process_group": _replica_group(model, args),
+        }
+        return Muon(model, rules={**own, **stock}, **defaults | options)
+
+
+def _undecayed(model: nn.Module) -> list[str]:
+    """Returns the names of the parameters that `Trainer` exempts from weight decay."""
+    # A factory is not given the trainer, and this method makes no use of one.
+    decayed = set(Trainer.get_decay_parameter_names(None, model))  # type: ignore[arg-type]
+    return [
+        glob.escape(clean_name(name))
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and name not in decayed
+    ]
+
+
+def _replica_group(model: nn.Module, args: TrainingArguments) -> dist.ProcessGroup | None:
+    """Returns the ranks that DDP is about to replicate `model` over, if it is."""
+    state = args.distributed_state
+    is_ddp = state is not None and state.distributed_type.value.startswith("MULTI_")
+    is_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    return dist.group.WORLD if is_ddp and not is_sharded else None

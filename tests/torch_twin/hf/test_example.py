@@ -1,0 +1,97 @@
+"""examples/finetune_hf.py, and real pretrained models through Trainer."""
+
+import codecs
+import json
+import runpy
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+
+from tests.torch_twin.hf.test_resume import run_and_resume
+from tests.torch_twin.ranks import run_on_ranks
+
+SCRIPT = Path(__file__).parents[3] / "examples" / "finetune_hf.py"
+example = types.SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+
+TEXT = "Café — naïve\nsecond line\n"
+SMALLEST = "distilbert/distilgpt2"
+
+
+def ledger(lines):
+    """Lines of one pattern, no two alike, so the held-out loss falls only by learning it."""
+    goods = ["flax", "tin", "salt", "amber", "wool", "pitch", "rye"]
+    return "".join(
+        f"Ferry {17 * n % 101} lands {goods[n % 7]} at pier {n % 9}; the toll is waived.\n"
+        for n in range(lines)
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        (TEXT.encode(), None),
+        (TEXT.replace("\n", "\r\n").encode("utf-8-sig"), None),
+        (TEXT.encode("utf-16"), None),
+        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), None),
+        (TEXT.encode("cp1252"), "cp1252"),
+    ],
+)
+def test_reads_text_as_editors_save_it(tmp_path, content, encoding):
+    (tmp_path / "text").write_bytes(content)
+    assert example.read_text(tmp_path / "text", encoding) == TEXT
+
+
+@pytest.mark.parametrize("content", [TEXT.encode("cp1252"), "no mark".encode("utf-16-le"), None])
+def test_does_not_guess_an_encoding(tmp_path, content):
+    if content is not None:
+        (tmp_path / "notes").write_bytes(content)
+    with pytest.raises(SystemExit, match=r"notes.*--encoding"):
+        example.read_text(tmp_path / "notes")
+
+
+def test_holds_out_the_end_of_the_text():
+    train, held_out = example.split_examples(list(range(83)), 4)
+    assert [token for row in train for token in row["input_ids"]] == list(range(72))
+    assert [token for row in held_out for token in row["labels"]] == list(range(72, 80))
+    with pytest.raises(SystemExit, match="7 tokens and --length is 4"):
+        example.split_examples(list(range(7)), 4)
+
+
+@pytest.mark.slow
+def test_held_out_loss_of_the_default_model_falls(tmp_path):
+    (tmp_path / "ledger.txt").write_text(ledger(30))
+    options = ["--steps=3", "--batch-size=2", "--length=32", "--lr=3e-4", "--qk-clip=100"]
+    output = tmp_path / "out"
+    before, after = example.main([str(tmp_path / "ledger.txt"), f"--output={output}", *options])
+    assert after < 0.8 * before
+    assert json.loads((output / "config.json").read_text())["num_hidden_layers"] == 30
+    assert (output / "tokenizer.json").exists()
+
+
+def pretrained():
+    """The embeddings and the first block of a real model: all of it would take many minutes."""
+    return tf.AutoModelForCausalLM.from_pretrained(SMALLEST, n_layer=1, dtype=torch.float32)
+
+
+def resume_pretrained(folder, modes):
+    rows, _ = example.split_examples(
+        tf.AutoTokenizer.from_pretrained(SMALLEST)(ledger(9))[0].ids, 8
+    )
+    settings = dict(max_steps=2, learning_rate=3e-4, per_device_train_batch_size=1)
+    return [
+        run_and_resume(pretrained, rows, folder / mode, mode, 5.0, **settings)[1] for mode in modes
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("modes", [["one device"], ["ddp", "fsdp, full checkpoint"]], ids=str)
+def test_a_pretrained_model_resumes_exactly(tmp_path, modes):
+    pretrained()  # Downloads once, and not on every rank.
+    if modes == ["one device"]:
+        runs = resume_pretrained(tmp_path, modes)
+    else:
+        runs, _ = run_on_ranks(resume_pretrained, 2, tmp_path, modes, timeout=600)
+    assert all(logs[0]["qk_clip/clipped_heads"] > 0 for logs in runs)

@@ -1,0 +1,184 @@
+"""Every parameter of every architecture gets the rule and the matrices written out here."""
+
+from collections import Counter
+
+import peft
+import pytest
+import torch
+import transformers as tf
+
+from muon_parity import oracle
+from muon_torch import Muon, explain, hf
+from tests.torch_twin.hf import tiny
+
+SQUARE, KV, UP, DOWN = (32, 32), (16, 32), (48, 32), (32, 48)
+GQA = {"q_proj": [SQUARE], "k_proj": [KV], "v_proj": [KV], "o_proj": [SQUARE]}
+
+# (fan_out, fan_in) of each matrix, by the end of the layer's name. All else must go to AdamW.
+MATRICES = {
+    "gpt2": {
+        "c_attn": [SQUARE] * 3,
+        "attn.c_proj": [SQUARE],
+        "c_fc": [(128, 32)],
+        "mlp.c_proj": [(32, 128)],
+    },
+    "llama": GQA | {"gate_proj": [UP], "up_proj": [UP], "down_proj": [DOWN]},
+    "phi3": {
+        "qkv_proj": [SQUARE, KV, KV],
+        "o_proj": [SQUARE],
+        "gate_up_proj": [UP] * 2,
+        "down_proj": [DOWN],
+    },
+    "qwen2_moe": GQA
+    | {
+        "experts.gate_up_proj": [(24, 32)] * 6,
+        "experts.down_proj": [(32, 24)] * 3,
+        "shared_expert.gate_proj": [(40, 32)],
+        "shared_expert.up_proj": [(40, 32)],
+        "shared_expert.down_proj": [(32, 40)],
+    },
+    "mixtral": GQA | {"gate_up_proj": [UP] * 6, "down_proj": [DOWN] * 3},
+    "gpt_oss": GQA | {"gate_up_proj": [UP] * 6, "down_proj": [DOWN] * 3},
+    "deepseek_v3": {
+        "q_a_proj": [(20, 32)],
+        "q_b_proj": [(40, 20)],
+        "kv_a_proj_with_mqa": [(12, 32), (4, 32)],
+        "kv_b_proj": [(24, 12), (40, 12)],
+        "o_proj": [(32, 40)],
+        "experts.gate_up_proj": [(24, 32)] * 8,
+        "experts.down_proj": [(32, 24)] * 4,
+        "shared_experts.gate_proj": [(24, 32)],
+        "shared_experts.up_proj": [(24, 32)],
+        "shared_experts.down_proj": [(32, 24)],
+    },
+    "bert": dict.fromkeys(["query", "key", "value", "attention.output.dense"], (SQUARE,))
+    | {"intermediate.dense": [UP], "0.output.dense": [DOWN], "transform.dense": [SQUARE]},
+    "t5": dict.fromkeys("qkvo", (SQUARE,)) | {"wi": [UP], "wo": [DOWN]},
+    "vit": dict.fromkeys(GQA, (SQUARE,)) | {"fc1": [UP], "fc2": [DOWN]},
+    "resnet": {
+        "shortcut.convolution": [(16, 8)],
+        "layer.0.convolution": [(16, 72)],
+        "layer.1.convolution": [(16, 144)],
+    },
+}
+PER_HEAD = {
+    "gpt2": {"c_attn": [(8, 32)] * 12},
+    "llama": {"q_proj": [(8, 32)] * 4, "k_proj": [(8, 32)] * 2, "v_proj": [(8, 32)] * 2},
+    "phi3": {"qkv_proj": [(8, 32)] * 8},
+    "deepseek_v3": {"q_b_proj": [(10, 20)] * 4, "kv_b_proj": [(6, 12), (10, 12)] * 4},
+    "bert": {name: [(8, 32)] * 4 for name in ("query", "key", "value")},
+    "t5": {name: [(8, 32)] * 4 for name in "qkv"},
+    "vit": {name: [(8, 32)] * 4 for name in ("q_proj", "k_proj", "v_proj")},
+}
+
+
+def assert_routing(model, expected, **options):
+    routes = explain(model, rules=hf.rules(model, **options)).routes
+    used = set()
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        layer = next((key for key in expected if name.endswith((f".{key}", f".{key}.weight"))), "")
+        assert routes[name].rule == ("muon" if layer else "adamw"), name
+        if layer:
+            used.add(layer)
+            shapes = [(m, n) for count, m, n in routes[name].view.matrices for _ in range(count)]
+            assert Counter(shapes) == Counter(expected[layer]), name
+    assert used == set(expected)
+
+
+@pytest.mark.parametrize("architecture", MATRICES)
+def test_routing(architecture):
+    assert_routing(tiny.build(architecture), MATRICES[architecture])
+
+
+@pytest.mark.parametrize("architecture", PER_HEAD)
+def test_per_head(architecture):
+    expected = MATRICES[architecture] | PER_HEAD[architecture]
+    assert_routing(tiny.build(architecture), expected, per_head=True)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "bert"])
+def test_heads_tied_or_not(architecture, tied):
+    assert_routing(tiny.build(architecture, tie_word_embeddings=tied), MATRICES[architecture])
+
+
+def test_task_head_under_any_name():
+    model = tf.LlamaForQuestionAnswering(tiny.build("llama").config)
+    assert_routing(model, MATRICES["llama"])
+
+
+def test_cross_attention_fuses_only_key_and_value():
+    expected = {"crossattention.c_attn": [SQUARE] * 2, "crossattention.c_proj": [SQUARE]}
+    expected |= {"q_attn": [SQUARE]} | MATRICES["gpt2"]
+    assert_routing(tiny.build("gpt2", add_cross_attention=True), expected)
+
+
+def test_names_ignore_the_compile_wrapper():
+    model = tiny.build("phi3")
+    assert hf.rules(torch.compile(model)) == hf.rules(model)
+
+
+def test_lora():
+    targets = ["qkv_proj", "o_proj", "embed_tokens", "lm_head"]
+    config = peft.LoraConfig(r=4, target_modules=targets, modules_to_save=["gate_up_proj"])
+    expected = {
+        "qkv_proj.lora_A.default": [(4, 32)],
+        "qkv_proj.lora_B.default": [(32, 4), (16, 4), (16, 4)],
+        "o_proj.lora_A.default": [(4, 32)],
+        "o_proj.lora_B.default": [(32, 4)],
+        "gate_up_proj.modules_to_save.default": [UP] * 2,
+    }
+    assert_routing(peft.get_peft_model(tiny.build("phi3"), config), expected)
+
+
+def test_dora_on_conv1d():
+    config = peft.LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True, use_dora=True)
+    expected = {"lora_A.default": [(4, 32)], "lora_B.default": [(32, 4)] * 3}
+    assert_routing(peft.get_peft_model(tiny.build("gpt2"), config), expected)
+
+
+def rows(*spans):
+    return torch.cat([torch.arange(*span) for span in spans])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "suffix", "matrix"),
+    [
+        ("gpt2", "c_attn.weight", lambda w: w[:, 32:64].T),
+        ("gpt2", "c_fc.weight", lambda w: w.T),
+        ("phi3", "qkv_proj.weight", lambda w: w[32:48]),
+        ("mixtral", "gate_up_proj", lambda w: w[1, 48:]),
+        ("gpt_oss", "gate_up_proj", lambda w: w[1, :, 1::2].T),
+        ("gpt_oss", "down_proj", lambda w: w[2].T),
+        ("deepseek_v3", "kv_b_proj.weight", lambda w: w.view(4, 16, 12)[:, :6].flatten(0, 1)),
+        ("gpt_neox", "key_value.weight", lambda w: w.view(4, 3, 8, 32)[:, 1].flatten(0, 1)),
+        ("bloom", "key_value.weight", lambda w: w.view(4, 3, 8, 32)[:, 1].flatten(0, 1)),
+        ("falcon", "key_value.weight", lambda w: w[rows((0, 16), (32, 48))]),
+        ("modernbert", "Wi.weight", lambda w: w[48:]),
+    ],
+)
+def test_a_part_is_updated_as_a_matrix_of_its_own(architecture, suffix, matrix):
+    model = tiny.build(architecture)
+    (weight,) = (p for name, p in model.named_parameters() if name.endswith(suffix))
+    weight.grad = torch.randn_like(weight)
+    reference = oracle.Oracle({"w": matrix(weight)}, learning_rate=0.1, scaling="spectral")
+    expected = reference.step({"w": matrix(weight.grad)})["w"]
+    before = weight.detach().clone()
+    Muon(model, lr=0.1, scaling="spectral", rules=hf.rules(model)).step()
+    assert oracle.relative_error(matrix(weight - before), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("architecture", "named"), [("resnet", "ResNetForImage"), ("codegen", "CodeGenAttention")]
+)
+def test_per_head_without_known_heads_raises(architecture, named):
+    with pytest.raises(ValueError, match=f"per_head=True.*{named}"):
+        hf.rules(tiny.build(architecture), per_head=True)
+
+
+def test_per_head_warns_of_the_layers_it_leaves_whole():
+    model = torch.nn.ModuleList([tiny.build("llama"), tiny.build("codegen")])
+    with pytest.warns(UserWarning, match="CodeGenAttention.*stay whole"):
+        assert hf.rules(model, per_head=True)["0.model.layers.0.self_attn.q_proj.weight"].split == 4
