@@ -74,18 +74,24 @@ class Exact(abc.ABC):
         self, a: Array, b: Array, c: Array = None, alpha: float = 1.0, beta: float = 0.0
     ) -> Array:
         """Returns alpha a b^T + beta c."""
-        left = self._on_grid(self._widen(a), -1)
-        right = left if b is a else self._on_grid(self._widen(b), -1)
-        product = self._narrow(left @ right.mT)
+        product = self._dot(a, b)
+        product = self.xp.tril(product) + self.xp.tril(product, -1).mT
         return product if c is None else self.combine(alpha, product, beta, c)
 
     def product(self, q: Array, x: Array, beta: float = 0.0) -> Array:
         """Returns q x + beta x."""
-        return self.symmetric(q, x.mT, x if beta else None, beta=beta)
+        product = self._dot(q, x.mT)
+        return self.combine(1.0, product, beta, x) if beta else product
 
     def add_identity(self, z: Array, a: float) -> Array:
         """Returns z + a I."""
         return self.combine(1.0, z, a, self.identity(z))
+
+    def _dot(self, a: Array, b: Array) -> Array:
+        """Returns a b^T."""
+        left = self._on_grid(self._widen(a), -1)
+        right = left if b is a else self._on_grid(self._widen(b), -1)
+        return self._narrow(left @ right.mT)
 
     def _flush(self, x: Array) -> Array:
         return self.xp.where(abs(x) < _FLOAT32_TINY, 0.0, x)

@@ -25,7 +25,11 @@ class Products(Protocol):
     def symmetric(
         self, a: Array, b: Array, c: Array = None, alpha: float = 1.0, beta: float = 0.0
     ) -> Array:
-        """Returns alpha a b^T + beta c, which the caller knows to be symmetric."""
+        """Returns alpha a b^T + beta c, which would be symmetric but for rounding.
+
+        Unless a is b, the upper triangle must be a mirror of the lower one to the last element.
+        A Gram segment would amplify any asymmetry by orders of magnitude.
+        """
 
     def product(self, q: Array, x: Array, beta: float = 0.0) -> Array:
         """Returns q x + beta x."""
@@ -59,7 +63,7 @@ def _segment(x: Array, r: Array, rows: Segment, ops: Products) -> Array:
         z = ops.symmetric(r, r, r, alpha=c, beta=b)
         if len(rows) == 1:
             return ops.product(z, x, beta=a)
-        q = ops.add_identity(z, a) if q is None else ops.symmetric(q, z, q, beta=a)
+        q = ops.add_identity(z, a) if q is None else ops.symmetric(z, q, q, beta=a)
         if step < len(rows):
             rh = ops.symmetric(r, z, r, beta=a)
             r = ops.symmetric(z, rh, rh, beta=a)

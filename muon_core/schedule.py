@@ -6,6 +6,7 @@ runs make the same one.
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class _Platform(NamedTuple):
 
 
 _PLATFORMS = {
-    "cpu": _Platform(128, 8, 2**19),
+    "cpu": _Platform(128, 4, 2**19),
     "gpu": _Platform(1024, 4, 2**26),
     "tpu": _Platform(1024, 4, 2**26),
 }
@@ -63,7 +64,7 @@ def schedule(n: int, m: int, iteration: Iteration, platform: str, param_dtype: s
     n, m = sorted((n, m))
     dtype = iteration.dtype_on(platform, param_dtype)
     edges = _edges(n, iteration, platform)
-    triangle = sum((stop - start) * stop for start, stop in zip(edges, edges[1:], strict=False))
+    triangle = sum((stop - start) * stop for start, stop in itertools.pairwise(edges))
 
     def cost(steps: int) -> int:
         # X X^T and Q X, then R R for each step, and Q Z, R Z and Z (R Z) for each but one.
@@ -102,7 +103,7 @@ def chunk_elements(platform: str) -> int:
 
 def _edges(n: int, iteration: Iteration, platform: str) -> tuple[int, ...]:
     if iteration.reproducible:
-        return 0, n  # Mirroring changes bits, so blocks must not depend on the platform.
+        return 0, n  # Each block would round its operands to the grid again.
     if iteration.kernel:
         return *range(0, n, _TRITON_TILE), n
     side, most, _ = _PLATFORMS[platform]

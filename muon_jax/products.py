@@ -35,16 +35,20 @@ class Products:
         self, a: jax.Array, b: jax.Array, c: Any = None, alpha: float = 1.0, beta: float = 0.0
     ) -> jax.Array:
         """Returns alpha a b^T + beta c from its lower block triangle."""
-        spans = list(itertools.pairwise(self.edges))
-        lower = [
-            _dot(a[:, start:stop], b[:, :stop], 2, alpha, beta and c[:, start:stop, :stop], beta)
-            for start, stop in spans
-        ]
-        rows = [
-            jnp.concatenate([lower[i], *(row[:, :, start:stop].mT for row in lower[i + 1 :])], 2)
-            for i, (start, stop) in enumerate(spans)
-        ]
-        return jnp.concatenate(rows, 1)
+        spans = [slice(*span) for span in itertools.pairwise(self.edges)]
+
+        def block(i: int, j: int) -> jax.Array:
+            added = c[:, spans[i], spans[j]] if beta else None
+            x = _dot(a[:, spans[i]], b[:, spans[j]], 2, alpha, added, beta)
+            if i != j or a is b:
+                return x
+            return jnp.where(jnp.tri(x.shape[-1], dtype=bool)[None], x, x.mT)
+
+        # XLA hands these block rows straight to the next product, and never joins or slices them.
+        blocks = range(len(spans))
+        lower = {(i, j): block(i, j) for i in blocks for j in range(i + 1)}
+        rows = [[lower[i, j] if j <= i else lower[j, i].mT for j in blocks] for i in blocks]
+        return jnp.concatenate([jnp.concatenate(row, 2) for row in rows], 1)
 
     def product(self, q: jax.Array, x: jax.Array, beta: float = 0.0) -> jax.Array:
         """Returns q x + beta x."""

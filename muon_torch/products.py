@@ -50,6 +50,9 @@ class Products:
             row, left, right = out[:, start:stop, :stop], a[:, start:stop], b[:, :stop].mT
             added = row if c is None else c[:, start:stop, :stop]
             torch.baddbmm(added, left, right, alpha=alpha, beta=beta, out=row)
+            if a is not b:
+                diagonal = row[:, :, start:]
+                torch.add(diagonal.tril(), diagonal.tril(-1).mT, out=diagonal)
             if start:
                 out[:, :start, start:stop] = row[:, :, :start].mT
         return out
