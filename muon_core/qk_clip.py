@@ -37,8 +37,8 @@ class Attention:
             all keys, then all values.
         interleaved: Whether the fused outputs are instead the queries, key and value of one key
             head after another.
-        rotary_dim: For latent attention, the size of the rotary part of a query head. The outputs
-            of `query` are then (content, rotary) for each head, and those of `key` (content, value).
+        rotary_dim: For latent attention, the size of the rotary part of a query head. Each head
+            of `query` is then (content, rotary), and each of `key` (content, value).
     """
 
     heads: int
@@ -129,9 +129,9 @@ def find_layers(clip: Any, routes: Sequence[Route], strict: bool) -> dict[str, L
         ]
         if strict and not found:
             raise ValueError(
-                f"qk_clip has {glob!r}, which matches no module that holds a {first!r}. The nearest "
-                f"modules are {nearest(names.child(glob, first), modules)}. Correct the names, or "
-                "pass strict_rules=False if this optimizer holds only part of the model."
+                f"qk_clip has {glob!r}, which matches no module that holds a {first!r}. The "
+                f"nearest modules are {nearest(names.child(glob, first), modules)}. Correct the "
+                "names, or pass strict_rules=False if this optimizer holds only part of the model."
             )
         layers |= {m: _layer(m, attention, by_name) for m in found if m not in layers}
     return layers
@@ -243,8 +243,8 @@ def _bias_view(bias: Route, weight: View) -> View:
         ):
             return view
     raise ValueError(
-        f"qk_clip cannot match {bias.param.name!r} of shape {shape} to the {weight.fan_out} outputs "
-        "of its weight. Check the weight's Matrix rule."
+        f"qk_clip cannot match {bias.param.name!r} of shape {shape} to the {weight.fan_out} "
+        "outputs of its weight. Check the weight's Matrix rule."
     )
 
 

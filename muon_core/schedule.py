@@ -33,9 +33,9 @@ _PLATFORMS = {
 _BLOCK_ALIGNMENT = 32
 _TRITON_TILE = 128
 
-# Rounding errors average out over a matrix's rows. With fewer than this, the worst case is several
-# times the usual one, and a restart costs next to nothing.
-_SMALL_SIDE = 128
+# Below these sides a restart costs little, so the limits of `_limits` are tighter.
+_SMALL_IN_HALF = 128
+_SMALL_IN_FLOAT32 = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,14 +117,13 @@ def _limits(n: int, dtype: str, iteration: Iteration) -> tuple[int, float]:
     The figures come from errors measured on real and low-rank gradients, and the parity tests hold
     them: float32 stays within 1e-3 of float64, and half precision within 4x of the standard steps.
     """
-    small = n < _SMALL_SIDE
     if iteration.method == "standard":
         return 1, 0.0
     if dtype in HALF_DTYPES:
-        return (1 if small and iteration.method == "auto" else 2), 200.0
+        return (1 if n < _SMALL_IN_HALF and iteration.method == "auto" else 2), 200.0
     if iteration.reproducible:
         return 2, 200.0
-    return 16, (200.0 if small else 1000.0)
+    return 16, (200.0 if n < _SMALL_IN_FLOAT32 else 1000.0)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -230,8 +230,9 @@ def _check_manual(name: str, arrays: Sequence[Any], layout: Layout, given: bool)
     for array in arrays:
         if stray := sorted(a for a in varying_axes(array) - set(sharded) if layout.size([a]) > 1):
             raise ValueError(
-                f"{name!r} or its gradient varies over the mesh axes {stray}, where param_shardings "
-                "says that it is replicated. Reduce the gradient with lax.pmean, or correct the spec."
+                f"{name!r} or its gradient varies over the mesh axes {stray}, where "
+                "param_shardings says that it is replicated. Reduce the gradient with lax.pmean, "
+                "or correct the spec."
             )
 
 

@@ -188,7 +188,7 @@ class Engine:
 def fill_state(
     request: Request, members: Sequence[binding.Member], settings: Sequence[Settings]
 ) -> None:
-    """Gives every trainable parameter its state, so that all ranks and all steps have the same keys."""
+    """Gives every trainable parameter its state, so that the keys never differ or change."""
     for param, route, group in members:
         if route.param.trainable:
             state.fill(request.state[param], param, route, settings[group].options)

@@ -1,5 +1,6 @@
 """Newton-Schulz on whole matrices on one device: batches by shape, in chunks of bounded memory."""
 
+import ast
 from collections.abc import Sequence
 
 import torch
@@ -39,9 +40,7 @@ def orthogonalize_batches(
     The results are new tensors, which the caller may overwrite.
     """
     if torch.compiler.is_compiling():
-        i, rows = iteration, [x for row in iteration.rows for x in row]
-        words = f"{i.dtype or ''},{i.method},{i.preconditioning},{i.kernel or ''}"
-        return _as_one_operator(list(batches), eps, rows, words, i.reproducible)
+        return _as_one_operator(list(batches), eps, repr(tuple(vars(iteration).values())))
 
     results = list(batches)
     wide = [x.mT if x.shape[1] > x.shape[2] else x for x in batches]
@@ -76,16 +75,9 @@ def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:
 
 
 @torch.library.custom_op("muon_twins::orthogonalize", mutates_args=())
-def _as_one_operator(
-    batches: list[torch.Tensor], eps: float, rows: list[float], words: str, reproducible: bool
-) -> list[torch.Tensor]:
+def _as_one_operator(batches: list[torch.Tensor], eps: float, iteration: str) -> list[torch.Tensor]:
     """Hides the iteration from `torch.compile`, which could only slow it or lower its precision."""
-    dtype, method, preconditioning, kernel = words.split(",")
-    triples = tuple(zip(rows[0::3], rows[1::3], rows[2::3], strict=True))
-    iteration = Iteration(
-        triples, dtype or None, method, preconditioning, reproducible, kernel or None
-    )
-    done = orthogonalize_batches(batches, eps, iteration)
+    done = orthogonalize_batches(batches, eps, Iteration(*ast.literal_eval(iteration)))
     return [x.clone(memory_format=torch.contiguous_format) for x in done]
 
 

@@ -202,9 +202,9 @@ class Muon(torch.optim.Optimizer):
         def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             # Torch would round float32 state to the type of a half-precision parameter.
             loaded.update(self._placed_state(saved))
-            pairs = zip(self.param_groups, saved["param_groups"], strict=True)
             merged = [
-                ours | theirs | {"param_names": ours["param_names"]} for ours, theirs in pairs
+                ours | theirs | {key: ours[key] for key in ours.keys() & {"param_names"}}
+                for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True)
             ]
             return {"state": {}, "param_groups": merged}
 
@@ -259,7 +259,7 @@ class Muon(torch.optim.Optimizer):
         return step
 
     def _placed_state(self, saved: dict[str, Any]) -> dict[torch.Tensor, state.State]:
-        """Returns the saved state of each parameter, ready to use, or raises if any does not fit."""
+        """Returns each parameter's saved state, ready to use, or raises if any does not fit."""
         theirs = saved["param_groups"]
         if len(theirs) != len(self.param_groups):
             raise state_misfit([f"it has {len(theirs)} groups, not {len(self.param_groups)}"])
@@ -280,7 +280,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def _replicas(params: Any, process_group: Any) -> tuple[Any, frozenset[str]]:
-    """Returns the group in which plain tensors are replicas, and the names of those that are not."""
+    """Returns the group in which plain tensors are replicas, and the names of any that are not."""
     if not (process_group is None or isinstance(process_group, dist.ProcessGroup)):
         raise bad_value("process_group", process_group, "a process group that has this rank")
     module = getattr(params, "_orig_mod", params)

@@ -109,7 +109,7 @@ def _read(
 
 
 def _is_convolution(layer: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """Without its module, takes a weight for a convolution if it is named one and not transposed."""
+    """Without a module, takes a weight for a convolution if it is named one, not transposed."""
     shape = shapes.get(names.child(layer, "weight"), ())
     transposed = re.search("transpose|deconv|upconv", layer.lower())
     fits = shapes.get(names.child(layer, "bias"), shape[:1]) == shape[:1]

@@ -28,7 +28,7 @@ class Buffer:
 
 
 def encoded_shape(shape: Shape, inputs: int, dtype: torch.dtype) -> Shape:
-    """Returns the shape in which a shard travels to its owner; its last `inputs` axes are columns."""
+    """Returns the shape in which a shard goes to its owner; its last `inputs` axes are columns."""
     if dtype != torch.float16 or 0 in shape:
         return shape
     return *shape[:-inputs], math.prod(shape[-inputs:]) + 1
