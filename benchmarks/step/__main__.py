@@ -40,7 +40,7 @@ def main() -> None:
     if args.repeats:
         settings = dataclasses.replace(settings, least_seconds=0.0, repeats=args.repeats)
     args.output.mkdir(parents=True, exist_ok=True)
-    frameworks = dict.fromkeys(CONTENDERS[name].framework for name in args.only or CONTENDERS)
+    frameworks: list[str] = sorted({CONTENDERS[name].framework for name in args.only or CONTENDERS})
 
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(Worker(name, settings)) for name in frameworks}

@@ -88,6 +88,9 @@ def compare(
         for row in in_turn(timed, index):
             if not (_rationed(row) and row.seconds and sum(row.seconds) > settings.patience / 3):
                 row.seconds.append(workers[row.framework]("sample", row.name))
+    for row in timed:
+        if len(row.seconds) < index:
+            row.note = f"timed in {len(row.seconds)} of {index} rounds (see `--patience`)"
     for worker in workers.values():
         worker("clear")
     return Comparison(title, rows, rates)

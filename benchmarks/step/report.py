@@ -42,7 +42,7 @@ def comparison_tables(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         cells = [_cells(row, comparison) for row in comparison.rows]
         notes = [
-            f"{len(rates)} rounds; {name.upper()} matmul rate {median(rates) / 1e9:,.0f} GFLOP/s."
+            f"Rounds: {len(rates)}. {name.upper()} matmul rate {median(rates) / 1e9:,.0f} GFLOP/s."
             for name, rates in comparison.matmul_rates.items()
         ]
         notes += [margin for row in comparison.rows if (margin := _margin(row, comparison.rows))]

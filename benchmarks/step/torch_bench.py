@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import muon_torch
 from benchmarks.shapes import Shapes
 from benchmarks.step.contenders import MOMENTUM, first_matrix, gradient
-from benchmarks.step.torch_peers import COMMON, COMPILED_PEERS, MATRICES_ONLY, PEERS
+from benchmarks.step.torch_peers import COMMON, COMPILED_PEERS, HAS_QUACK, MATRICES_ONLY, PEERS
 from benchmarks.step.worker import Bench, Device, FirstStep, Settings
 
 
@@ -106,6 +106,8 @@ class TorchBench(Bench):
             notes.append(f"its cast to {COMPILED_PEERS[name]} is patched out")
         if name in COMPILED_PEERS and not self.compile_peers:
             notes.append("without torch.compile, which `--compile-peers` turns on")
+        if name == "gram-newton-schulz" and not (self.on_cpu or HAS_QUACK):
+            notes.append("without its own kernels, which need the quack-kernels package")
         return "; ".join(notes)
 
     def _timed(self, function: Callable[[], Any]) -> float:

@@ -15,6 +15,7 @@ from muon_parity.oracle import coefficients
 
 COMMON: dict[str, Any] = {"lr": LEARNING_RATE, "weight_decay": WEIGHT_DECAY}
 ROWS = coefficients("original").tolist()
+HAS_QUACK = importlib.util.find_spec("quack") is not None  # gram-newton-schulz's CUDA kernels
 
 
 class DenseMuon(Optimizer):
@@ -78,7 +79,7 @@ def _gram_newton_schulz(params: list[Tensor], dtype: torch.dtype) -> Optimizer:
         vars(widened).update(vars(torch), float16=dtype, bfloat16=dtype)
         for module in ("gram_newton_schulz", "muon.muon_utils.muon_opt_utils"):
             vars(importlib.import_module(f"gram_newton_schulz.{module}"))["torch"] = widened
-    has_kernels = params[0].is_cuda and importlib.util.find_spec("quack") is not None
+    has_kernels = params[0].is_cuda and HAS_QUACK
     return gram_newton_schulz.Muon(
         params,
         momentum=MOMENTUM,
