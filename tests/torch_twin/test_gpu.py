@@ -14,12 +14,10 @@ KERNELS = pytest.mark.parametrize("ns_kernel", [None, "triton"])
 
 
 @pytest.fixture(autouse=True)
-def on_cuda(monkeypatch):
+def fresh_start(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     torch.manual_seed(0)
     torch.compiler.reset()
-    with torch.device("cuda"):
-        yield
 
 
 def polynomial(x):
@@ -28,7 +26,10 @@ def polynomial(x):
 
 
 def worst_step_error(gradient_scale=1.0, **options):
-    weights = {name: torch.zeros(shape, requires_grad=True) for name, shape in SHAPES.items()}
+    weights = {
+        name: torch.zeros(shape, device="cuda", requires_grad=True)
+        for name, shape in SHAPES.items()
+    }
     reference = oracle.Oracle(weights, learning_rate=0.02, weight_decay=0.1)
     optimizer = muon_torch.Muon(weights.items(), lr=0.02, weight_decay=0.1, **options)
     for _ in range(2):
@@ -55,7 +56,7 @@ def test_float32_step_is_float32_under_autocast(ns_kernel):
 def test_compiled_kernel_equals_eager(mode):
     compiled = torch.compile(polynomial, fullgraph=True, mode=mode)
     for _ in range(3):  # "reduce-overhead" warms up, records a CUDA graph, then replays it
-        x = torch.randn(4, 600, 900, dtype=torch.float16) / 64
+        x = torch.randn(4, 600, 900, dtype=torch.float16, device="cuda") / 64
         assert torch.equal(compiled(x), polynomial(x))
 
 
@@ -65,7 +66,7 @@ def test_compiled_kernel_equals_eager(mode):
     ids=["kernel", "orthogonalize"],
 )
 def test_cuda_graph_replays_on_new_input(function):
-    x = torch.randn(4, 600, 900, dtype=torch.float16) / 64
+    x = torch.randn(4, 600, 900, dtype=torch.float16, device="cuda") / 64
     function(x)  # compiling is not allowed during a capture
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()

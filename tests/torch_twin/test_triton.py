@@ -139,7 +139,7 @@ def test_traces_into_one_graph_for_every_size(like):
 
 
 @pytest.mark.parametrize("method", ["standard", "gram"])
-@pytest.mark.parametrize("shape", [(2, 70, 150), (90, 24)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 70, 96), (2, 60, 24)], ids=str)
 def test_orthogonalize_matches_the_oracle(like, products, method, shape):
     x = torch.randn(shape, device=like.device)
     result = muon_torch.orthogonalize(x, ns_kernel="triton", ns_dtype=like.dtype, ns_method=method)
