@@ -22,6 +22,7 @@ class JaxDriver:
         learning_rate: A number, or an array with one rate per step.
         dtype: The name of the dtype of the weights and gradients.
         jit: Whether the update and its application are compiled together.
+        x64: Whether 64-bit types are enabled even for a narrower dtype.
         **options: Keywords of `muon_jax.muon`.
     """
 
@@ -36,16 +37,17 @@ class JaxDriver:
         *,
         dtype: str = "float32",
         jit: bool = True,
+        x64: bool = False,
         **options: Any,
     ) -> None:
         if rules is not None:
             options = twin_options(rules, muon_jax.Matrix) | options
         if "adam_learning_rate" in options:
             options["adam_learning_rate"] = _schedule(options["adam_learning_rate"])
-        self.dtype = dtype
+        self.dtype, self._x64 = dtype, x64 or dtype == "float64"
         self.transformation = muon_jax.muon(_schedule(learning_rate), **options)
         self._advance = jax.jit(self._update_and_apply) if jit else self._update_and_apply
-        with jax.enable_x64(dtype == "float64"):
+        with jax.enable_x64(self._x64):
             self.weights = self._tree(params)
             self.state = self.transformation.init(self.weights)
 
@@ -83,7 +85,7 @@ class JaxDriver:
         """Takes one step and returns how far each weight moved."""
         before = self.params
         extra = {} if max_logits is None else {"max_logits": max_logits}
-        with jax.enable_x64(self.dtype == "float64"):
+        with jax.enable_x64(self._x64):
             self.weights, self.state = self._advance(
                 self._tree(grads), self.state, self.weights, extra
             )

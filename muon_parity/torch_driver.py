@@ -12,7 +12,7 @@ from muon_parity.problem import Arrays, twin_options
 
 
 class TorchDriver:
-    """`muon_torch.Muon` and the parameters that it updates, on torch's default device.
+    """`muon_torch.Muon` and the parameters that it updates, on the class's `device`.
 
     Args:
         params: The initial weights, under dotted names.
@@ -25,6 +25,7 @@ class TorchDriver:
 
     name = "torch"
     package = muon_torch
+    device = torch.device("cpu")
 
     def __init__(
         self,
@@ -50,15 +51,25 @@ class TorchDriver:
         self._rates = {True: learning_rate, False: adam_learning_rate}
         self._calls = 0
 
-    @staticmethod
-    def platform() -> str:
-        """Returns the kind of device in use, such as "cpu" or "cuda"."""
-        return torch.get_default_device().type
+    @classmethod
+    def on(cls, name: str | None) -> type["TorchDriver"]:
+        """Returns the driver for a device; None means the accelerator, if there is one."""
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        try:
+            device = torch.zeros(1, device=name or accelerator).device
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise ValueError(f"torch cannot use the device {name!r}: {error}") from error
+        return type(cls.__name__, (cls,), {"device": device})
 
-    @staticmethod
-    def describe() -> str:
+    @classmethod
+    def platform(cls) -> str:
+        """Returns the kind of device in use, such as "cpu" or "cuda"."""
+        return cls.device.type
+
+    @classmethod
+    def describe(cls) -> str:
         """Returns the version and the device."""
-        return f"torch {torch.__version__}, {torch.get_default_device()}"
+        return f"torch {torch.__version__}, {cls.device}"
 
     @property
     def params(self) -> Arrays:
@@ -93,7 +104,7 @@ class TorchDriver:
         return {name: weight - before[name] for name, weight in self.params.items()}
 
     def _tensor(self, array: Any) -> torch.Tensor:
-        return torch.tensor(np.array(array), dtype=self.dtype)
+        return torch.tensor(np.array(array), dtype=self.dtype, device=self.device)
 
     def _state(self, key: str) -> Arrays:
         states = {name: self.optimizer.state.get(w, {}) for name, w in self.weights.items()}

@@ -1,0 +1,109 @@
+"""The options that `muon-parity` tries, and how far apart the results may be."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from muon_parity.oracle import Oracle, Rule
+from muon_parity.problem import Problem, worst_error
+
+FLOAT64_LIMIT = 1e-10
+GAUSSIAN_LIMIT = 2e-5
+ILL_CONDITIONED_LIMIT = 1e-3
+HALF_LIMITS = {"float16": 1e-2, "bfloat16": 8e-2}
+REPRODUCIBLE_LIMIT = 1e-3
+
+_ORACLE_OPTIONS = {field.name for field in dataclasses.fields(Oracle)}
+
+
+def oracle_for(problem: Problem, **options: Any) -> Oracle:
+    """Returns the oracle for a driver's options, less those that only affect rounding."""
+    mathematical = {name: value for name, value in options.items() if name in _ORACLE_OPTIONS}
+    return Oracle(problem.params, problem.rules, **mathematical)
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One row of the table.
+
+    Attributes:
+        options: The keywords that differ from the baseline: float32, a schedule and weight decay.
+        gradients: A key of `gradients.KINDS`.
+        limit: The largest relative error allowed in any update.
+    """
+
+    options: dict[str, Any]
+    gradients: str = "gaussian"
+    limit: float = GAUSSIAN_LIMIT
+
+    @property
+    def label(self) -> str:
+        """The options as a user would write them."""
+        return ", ".join(f"{name}={value!r}" for name, value in self.options.items()) or "baseline"
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether the device has to multiply in float64."""
+        return self.exact or self.options.get("dtype") == "float64"
+
+    @property
+    def exact(self) -> bool:
+        """Whether the twins have to agree bit for bit."""
+        return self.options.get("reproducible", False)
+
+    def errors(self, drivers: Sequence[Any], size: int, steps: int) -> dict[tuple[str, str], float]:
+        """Returns the worst relative error of an update, for each pair of implementations."""
+        shapes: dict[str, tuple[int, ...]] = {
+            "square": (size, size),
+            "wide": (size, 4 * size),
+            "tall": (4 * size, size),
+            "fused": (size, 2 * size),
+        }
+        if not self.exact:  # The AdamW half is close, not bit-equal.
+            shapes["bias"] = (size,)
+        rules = {"fused": Rule(split=2)}
+        problem = Problem.random(shapes, rules, kind=self.gradients, steps=steps)
+        options = {
+            "learning_rate": np.linspace(0.1, 0.05, steps, dtype=np.float32),
+            "weight_decay": 0.1,
+            "ns_dtype": self.options.get("dtype", "float32"),
+            **self.options,
+        }
+        updates = {
+            driver.name: problem.replay(driver(problem.params, problem.rules, **options))
+            for driver in drivers
+        }
+        updates["oracle"] = problem.replay(oracle_for(problem, **options))
+        pairs = itertools.combinations(updates, 2)
+        return {(one, other): worst_error(updates[one], updates[other]) for one, other in pairs}
+
+    def passes(self, errors: dict[tuple[str, str], float]) -> bool:
+        """Returns whether every error is within its limit."""
+        return all(
+            error <= (0 if self.exact and "oracle" not in pair else self.limit)
+            for pair, error in errors.items()
+        )
+
+
+CHECKS = [
+    Check({}),
+    Check({}, "real", ILL_CONDITIONED_LIMIT),
+    Check({}, "rank one", ILL_CONDITIONED_LIMIT),
+    Check({"ns_coefficients": "polar_express"}, "real", ILL_CONDITIONED_LIMIT),
+    Check({"ns_coefficients": "you"}, "real", ILL_CONDITIONED_LIMIT),
+    Check({"ns_coefficients": "deepseek_v4"}),
+    Check({"ns_method": "standard"}),
+    Check({"ns_method": "gram"}),
+    Check({"nesterov": False, "scaling": "spectral"}),
+    Check({"normuon": True}),
+    Check({"preconditioning": "aol"}),
+    Check({"preconditioning": "schatten"}),
+    *(Check({"ns_dtype": dtype}, limit=limit) for dtype, limit in HALF_LIMITS.items()),
+    Check({"dtype": "float64"}, "real", FLOAT64_LIMIT),
+    # In float32, an entry within rounding of zero may fall on either side of the mask.
+    Check({"dtype": "float64", "cautious_weight_decay": True}, limit=FLOAT64_LIMIT),
+    Check({"reproducible": True}, "real", REPRODUCIBLE_LIMIT),
+]

@@ -1,0 +1,112 @@
+"""The `muon-parity` command: do the installed twins agree, on this hardware and these versions?"""
+
+import argparse
+import importlib.util
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from muon_parity.checks import CHECKS, Check
+
+_REQUIREMENTS = {"jax": ("jax", "optax"), "torch": ("torch",)}
+_PLATFORMS_WITHOUT_FLOAT64 = {"tpu", "mps"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Prints the table, and returns 0 if all agree, 1 on a mismatch, 2 if nothing can be run."""
+    args = _parser().parse_args(argv)
+    drivers = _drivers(args.only, args.torch_device)
+    if not drivers:
+        print("muon-parity: no twin is installed, so nothing was checked.", file=sys.stderr)
+        return 2
+
+    names = [driver.name for driver in drivers]
+    if len(drivers) == 1:
+        print(f"Comparing the {names[0]} twin with the float64 oracle only.")
+    for driver in drivers:
+        print(driver.describe())
+    print(f"\nWorst relative error of an update, over {args.steps} steps at width {args.size}:\n")
+    pairs = [" vs ".join(pair) for pair in itertools.combinations([*names, "oracle"], 2)]
+    print(_row("options", "gradients", pairs, "limit", "result"))
+
+    verdicts = [_report(check, drivers, args.size, args.steps) for check in CHECKS]
+    ran = [verdict for verdict in verdicts if verdict is not None]
+    print(f"\n{sum(ran)} of {len(ran)} checks passed.")
+    return 0 if all(ran) else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="muon-parity",
+        description="Compare the installed Muon twins with each other and with a float64 oracle.",
+        epilog="Exit status: 0 if all agree, 1 on a mismatch, 2 if nothing could be checked.",
+    )
+    parser.add_argument("--size", type=_width, default=128, help="matrix width (default: 128)")
+    parser.add_argument("--steps", type=_count, default=5, help="steps per check (default: 5)")
+    parser.add_argument("--only", choices=list(_REQUIREMENTS), help="check this twin alone")
+    parser.add_argument("--torch-device", help="default: torch's accelerator, or else cpu")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _width(text: str) -> int:
+    if _count(text) % 2 or int(text) < 8:
+        raise argparse.ArgumentTypeError(f"expected an even number of at least 8, got {text!r}")
+    return int(text)
+
+
+def _drivers(only: str | None, torch_device: str | None) -> list[Any]:
+    """Imports the twins whose frameworks are installed, and says which are not."""
+    drivers: list[Any] = []
+    for twin in [only] if only else _REQUIREMENTS:
+        if not all(importlib.util.find_spec(module) for module in _REQUIREMENTS[twin]):
+            print(f"The {twin} twin is not installed; the extra muon-twins[{twin}] adds it.")
+        elif twin == "jax":
+            # By default JAX would take most of a GPU's memory before torch starts.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+            from muon_parity.jax_driver import JaxDriver
+
+            drivers.append(JaxDriver)
+        else:
+            from muon_parity.torch_driver import TorchDriver
+
+            try:
+                drivers.append(TorchDriver.on(torch_device))
+            except ValueError as error:
+                _parser().error(f"argument --torch-device: {error}")
+    return drivers
+
+
+def _report(check: Check, drivers: Sequence[Any], size: int, steps: int) -> bool | None:
+    """Runs a check and prints its row. Returns whether it passed, or None if it cannot run."""
+    cells, passed = ["-"] * (len(drivers) * (len(drivers) + 1) // 2), None
+    platforms = {driver.platform() for driver in drivers}
+    if check.needs_float64 and (lacking := platforms & _PLATFORMS_WITHOUT_FLOAT64):
+        result = f"not run: no float64 on {', '.join(sorted(lacking))}"
+    else:
+        try:
+            errors = check.errors(drivers, size, steps)
+        except Exception as error:  # One broken option should not hide the other rows.
+            passed, result = False, f"ERROR {type(error).__name__}: {error}"
+        else:
+            cells = [f"{error:.1e}" if error else "0" for error in errors.values()]
+            passed = check.passes(errors)
+            result = "ok" if passed else "MISMATCH"
+    print(_row(check.label, check.gradients, cells, f"{check.limit:.0e}", result), flush=True)
+    return passed
+
+
+def _row(options: str, gradients: str, cells: Sequence[str], limit: str, result: str) -> str:
+    errors = "".join(f"{cell:<17}" for cell in cells)
+    return f"{options:<45}{gradients:<11}{errors}{limit:<7}{result}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

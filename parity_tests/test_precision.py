@@ -1,0 +1,149 @@
+"""Accuracy at the sizes where the iteration changes its schedule, and in half precision."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import muon_jax
+import muon_torch
+from muon_parity import gradients, oracle
+from muon_parity.oracle import Rule, as_float64, relative_error
+from muon_parity.problem import Problem
+from parity_tests.support import (
+    FIVE_STEP_PRESETS,
+    FLOAT64,
+    ILL_CONDITIONED,
+    PRESETS,
+    assert_parity,
+    each_twin,
+    every_kind,
+    float32_limit,
+    slow,
+)
+
+
+def orthogonalize(twin, x, **options):
+    if twin.name == "jax":
+        return as_float64(jax.jit(functools.partial(muon_jax.orthogonalize, **options))(x))
+    return as_float64(muon_torch.orthogonalize(torch.tensor(x), **options))
+
+
+@functools.cache
+def inputs_and_reference(shape, preset):
+    x = np.stack([draw(shape, 1, 0)[0] for draw in gradients.KINDS.values()])
+    return x, oracle.orthogonalize(x, preset)
+
+
+def assert_auto_is_as_good_as_standard(twin, x, expected, names, floor=0.0, **options):
+    auto = orthogonalize(twin, x, ns_method="auto", **options)
+    standard = orthogonalize(twin, x, ns_method="standard", **options)
+    for name, ours, plain, exact in zip(names, auto, standard, expected, strict=True):
+        assert np.isfinite(ours).all(), name
+        assert np.linalg.norm(ours, 2) < 1.5, name
+        assert relative_error(ours, exact) <= max(4 * relative_error(plain, exact), floor), name
+
+
+@pytest.mark.parametrize(
+    ("shape", "preset"),
+    [
+        *(((128, 512), preset) for preset in FIVE_STEP_PRESETS),
+        ((256, 256), "polar_express"),
+        ((601, 257), "original"),
+        ((512, 1100), "original"),
+        *(
+            slow(shape, preset)
+            for shape in [(511, 2000), (512, 512), (768, 3072), (1024, 1536)]
+            for preset in FIVE_STEP_PRESETS
+        ),
+    ],
+    ids=str,
+)
+def test_float32_at_larger_sizes(shape, preset):
+    problem = every_kind(shape, 1)
+    if min(shape) >= 512:  # The next test has this case.
+        for arrays in (problem.params, problem.rules, *problem.grads):
+            del arrays["constant"]
+    assert_parity(problem, float32_limit, ns_coefficients=preset)
+
+
+@each_twin
+@pytest.mark.parametrize("shape", [(512, 1100), slow((768, 3072))], ids=str)
+def test_identical_rows_in_a_large_matrix_are_the_documented_exception(shape, twin):
+    """Sums of equal terms round one way, and a long Gram segment amplifies that."""
+    x = gradients.constant(shape, 1)
+    expected = oracle.orthogonalize(x)
+    assert relative_error(orthogonalize(twin, x), expected) < 1e-2
+    assert relative_error(orthogonalize(twin, x, ns_method="standard"), expected) < ILL_CONDITIONED
+
+
+@pytest.mark.parametrize(
+    ("shape", "preset"),
+    [((128, 512), "deepseek_v4"), slow((257, 601), "polar_express"), slow((768, 3072), "you")],
+    ids=str,
+)
+def test_float64_at_larger_sizes(shape, preset):
+    assert_parity(every_kind(shape, 1), FLOAT64, dtype="float64", ns_coefficients=preset)
+
+
+@each_twin
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("ns_dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("shape", [(128, 512), slow((64, 64)), slow((512, 2048))], ids=str)
+def test_in_half_precision_auto_is_within_4x_of_standard(shape, ns_dtype, preset, twin):
+    x, expected = inputs_and_reference(shape, preset)
+    options = {"ns_dtype": ns_dtype, "ns_coefficients": preset}
+    assert_auto_is_as_good_as_standard(twin, x, expected, gradients.KINDS, **options)
+
+
+@each_twin
+@pytest.mark.parametrize(("ns_dtype", "limit"), [("float16", 4e-3), ("bfloat16", 4e-2)])
+def test_half_precision_is_really_used_and_close_on_gaussian_input(ns_dtype, limit, twin):
+    x = gradients.gaussian((64, 192), 1)
+    error = relative_error(orthogonalize(twin, x, ns_dtype=ns_dtype), oracle.orthogonalize(x))
+    assert limit / 40 < error < limit
+
+
+@each_twin
+def test_ten_steps_in_float32_are_within_4x_of_standard(twin):
+    x, expected = inputs_and_reference((128, 512), "deepseek_v4")
+    assert_auto_is_as_good_as_standard(
+        twin, x, expected, gradients.KINDS, ILL_CONDITIONED, ns_coefficients="deepseek_v4"
+    )
+
+
+@pytest.fixture(scope="module")
+def distilgpt2_gradients():
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokens = tokenizer(np.linalg.svd.__doc__, truncation=True, return_tensors="pt").input_ids
+    model(tokens, labels=tokens).loss.backward()
+    block = model.transformer.h[3].named_parameters()
+    return {name: weight.grad.numpy() for name, weight in block if weight.ndim == 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", FIVE_STEP_PRESETS)
+def test_float32_on_a_pretrained_models_gradients(distilgpt2_gradients, preset):
+    problem = Problem(
+        params={name: np.zeros_like(grad) for name, grad in distilgpt2_gradients.items()},
+        rules=dict.fromkeys(distilgpt2_gradients, Rule(inputs=0, outputs=1)),
+        grads=[distilgpt2_gradients],
+    )
+    assert_parity(problem, ILL_CONDITIONED, ns_coefficients=preset)
+
+
+@pytest.mark.slow
+@each_twin
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("ns_dtype", ["float16", "bfloat16"])
+def test_half_precision_on_a_pretrained_models_gradient(
+    distilgpt2_gradients, ns_dtype, preset, twin
+):
+    x = distilgpt2_gradients["mlp.c_fc.weight"][None]
+    options = {"ns_dtype": ns_dtype, "ns_coefficients": preset}
+    assert_auto_is_as_good_as_standard(twin, x, oracle.orthogonalize(x, preset), ["mlp"], **options)
