@@ -1,0 +1,128 @@
+"""The metadata of a file. Every version that was ever written must stay readable."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from muon_core.errors import FLOAT_DTYPES, check_choice
+from muon_core.interop.name_map import NameMap
+from muon_core.interop.record import JAX, LAYERS, TORCH, WEIGHT, Record, Run, Spec, refusal
+from muon_core.matrix import Matrix, View
+from muon_core.routing import ADAMW, FROZEN, MUON
+
+VERSION = 1
+_VERSION_KEY, _RUN_KEY = "muon_twins.version", "muon_twins.run"
+_STATE = {MUON: ("momentum",), ADAMW: ("adam_mu", "adam_nu"), FROZEN: ()}
+
+
+def key(record: Record, slot: str) -> str:
+    """Returns the name of a tensor in the file."""
+    return f"{slot}/{record.name}"
+
+
+def encode(run: Run, name_map: NameMap) -> dict[str, str]:
+    """Returns the metadata that describes `run`."""
+    described = {
+        "framework": run.framework,
+        "step": run.step,
+        "skipped": run.skipped,
+        "names": [entry._asdict() for entry in name_map.entries],
+        "parameters": {record.name: _encode_record(record) for record in run.records},
+    }
+    return {_VERSION_KEY: str(VERSION), _RUN_KEY: json.dumps(described)}
+
+
+def decode(
+    path: str, metadata: Mapping[str, str], tensors: Mapping[str, Spec]
+) -> tuple[Run, NameMap]:
+    """Undoes `encode`, or raises unless the file has just the tensors that it describes."""
+    version = metadata.get(_VERSION_KEY, "")
+    if not version.isdecimal():
+        raise ValueError(
+            f"{path} is a safetensors file, but no Muon run: it has no {_VERSION_KEY}. Give a file "
+            "that interop.save wrote."
+        )
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to version {VERSION}. "
+            "Upgrade muon-twins."
+        )
+    try:
+        described = json.loads(metadata[_RUN_KEY])
+        check_choice("framework", described["framework"], (JAX, TORCH))
+        records = tuple(_decode_record(*item, tensors) for item in described["parameters"].items())
+        counts = _count(described["skipped"]), _count(described["step"])
+        run = Run(described["framework"], records, *counts)
+        name_map = NameMap.of(
+            {
+                tuple(e["jax"]): e["torch"] if e["axes"] is None else (e["torch"], e["axes"])
+                for e in described["names"]
+            }
+        )
+        problems = _tensor_problems(run, tensors)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        problems = [f"its metadata cannot be read ({error!r})"]
+    if problems:
+        raise refusal(f"{path} is damaged", problems, "Save the run again.")
+    return run, name_map
+
+
+def _encode_record(record: Record) -> dict[str, Any]:
+    def fields(view: View | None, *chosen: str) -> dict[str, Any] | None:
+        return None if view is None else {name: getattr(view, name) for name in chosen}
+
+    return {
+        "shape": record.shape,
+        "aliases": record.aliases,
+        "layer": record.layer,
+        "inputs_first": record.inputs_first,
+        "layout": fields(record.layout, "inputs", "outputs"),
+        "rule": record.rule,
+        "matrices": fields(record.view, "inputs", "outputs", "split", "interleave"),
+        "options": record.options,
+        "master": "master" in record.tensors,
+        "step": record.step,
+    }
+
+
+def _decode_record(name: str, fields: Mapping[str, Any], tensors: Mapping[str, Spec]) -> Record:
+    shape, rule = tuple(map(_count, fields["shape"])), fields["rule"]
+    check_choice("layer", fields["layer"], LAYERS)
+    layout = View.of(name, shape, Matrix(**fields["layout"])) if fields["layout"] else None
+    view = View.of(name, shape, Matrix(**fields["matrices"])) if rule == MUON else None
+    shapes = dict.fromkeys((WEIGHT, *_STATE[rule], *(["master"] * fields["master"])), shape)
+    if view and fields["options"]["normuon"]:
+        shapes["normuon"] = view.neuron_shape
+    dtypes = {slot: tensors.get(f"{slot}/{name}", ((), ""))[1] for slot in shapes}
+    return Record(
+        name,
+        tuple(map(str, fields["aliases"])),
+        fields["layer"],
+        bool(fields["inputs_first"]),
+        layout,
+        rule,
+        view,
+        dict(fields["options"]),
+        _count(fields["step"]),
+        {slot: (shapes[slot], dtypes[slot]) for slot in shapes},
+    )
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is no count")
+    return value
+
+
+def _tensor_problems(run: Run, tensors: Mapping[str, Spec]) -> list[str]:
+    problems, extra = [], dict(tensors)
+    for record in run.records:
+        for slot, (shape, dtype) in record.tensors.items():
+            name = key(record, slot)
+            if extra.pop(name, None) is None:
+                problems.append(f"the tensor {name!r} is missing")
+            elif tensors[name][0] != shape:
+                problems.append(f"the tensor {name!r} has shape {tensors[name][0]}, not {shape}")
+            elif record.rule != FROZEN and dtype not in FLOAT_DTYPES:
+                problems.append(f"the tensor {name!r} has dtype {dtype}, which is no float")
+    return problems + [f"the tensor {name!r} should not be there" for name in extra]

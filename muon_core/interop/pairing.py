@@ -1,0 +1,212 @@
+"""Which parameters of the file belong to which of the model, going by their names."""
+
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from muon_core.errors import nearest
+from muon_core.interop.name_map import NameMap, Renamed
+from muon_core.interop.record import JAX, Record, Run
+
+Key = tuple[str | int, ...]
+SIDES = FILE, MODEL = 0, 1
+_PLACES = ("the file", "the model")
+
+_WEIGHTS = dict.fromkeys(("kernel", "embedding", "scale"), "weight")
+_PROJECTIONS = {
+    f"{short}_proj": word
+    for word, shorts in {"query": "q", "key": "k", "value": "v", "out": "o output"}.items()
+    for short in (word, *shorts.split())
+}
+_FUSED_ATTENTION = re.compile(r"(.*\.|)in_proj_(weight|bias)")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Item:
+    """A parameter that looks for a partner, or part number `part` of a fused one.
+
+    Attributes:
+        record: The parameter.
+        spellings: Its names, after the name map.
+        part: Which part of the parameter it is, if only a part.
+        axes: The order of axes that the name map gives it.
+    """
+
+    record: Record
+    spellings: tuple[str, ...]
+    part: int | None = None
+    axes: tuple[int, ...] | None = None
+
+
+class Match(NamedTuple):
+    """An item and its partner on the other side, or the separate layers that it stacks.
+
+    Attributes:
+        side: Where `item` is: FILE or MODEL.
+        item: The item.
+        partners: Its partners by their layer numbers; a lone partner has none.
+        lists: For each of those numbers, the name of the list that it counts in.
+    """
+
+    side: int
+    item: Item
+    partners: dict[tuple[int, ...], Item]
+    lists: tuple[Key, ...] = ()
+
+
+def pair(file: Run, model: Run, name_map: NameMap) -> tuple[list[Match], list[str]]:
+    """Pairs the parameters, by ever looser spellings, and lists those that it cannot pair."""
+    runs, problems = (file, model), []
+    renamed: dict[Record, Renamed] = {}
+    if file.framework != model.framework:
+        in_jax = next(run for run in runs if run.framework == JAX).records
+        problems += name_map.problems([record.name for record in in_jax])
+        renamed = {record: name_map.rename(record.name) for record in in_jax}
+    pairing = _Pairing([_items(runs[side], runs[1 - side], renamed) for side in SIDES])
+    for spell in (_exact, _standard, _loose):
+        pairing.pair_equals(spell)
+    for spell in (_standard, _loose):
+        for side in SIDES:
+            pairing.pair_stacks(side, spell)
+    return pairing.matches, problems + pairing.problems + pairing.unpaired()
+
+
+def _items(run: Run, other: Run, renamed: dict[Record, Renamed]) -> list[Item]:
+    """Makes an item of each parameter, or of each part of it that the other side keeps apart."""
+    fused = {_skeleton(r.name): r.parts for r in renamed.values() if r.parts > 1}
+    theirs = (renamed[r].name if r in renamed else r.name for r in other.records)
+    keeps_heads_apart = not any(map(_FUSED_ATTENTION.fullmatch, theirs))
+    items = []
+    for record in run.records:
+        if record in renamed:
+            name, part, parts, axes = renamed[record]
+            items.append(Item(record, (f"{name}#{part}" if parts > 1 else name,), axes=axes))
+        elif parts := fused.get(_skeleton(record.name), 0):
+            items += [Item(record, (f"{record.name}#{part}",), part) for part in range(parts)]
+        elif keeps_heads_apart and (match := _FUSED_ATTENTION.fullmatch(record.name)):
+            for part, word in enumerate(("query", "key", "value")):
+                items.append(Item(record, (f"{match[1]}{word}.{match[2]}",), part))
+        else:
+            items.append(Item(record, (record.name, *record.aliases)))
+    return items
+
+
+def _exact(name: str) -> Key:
+    return (name,)
+
+
+def _standard(name: str) -> Key:
+    """Spells "layers_0.kernel" and "layers.0.weight" alike."""
+    name, mark, part = name.partition("#")
+    *path, leaf = name.split(".")
+    words = ".".join(re.sub(r"(?<=[^\d_])_?(\d+)$", r".\1", word) for word in path).split(".")
+    key = [int(word) if word.isdecimal() else word for word in words if word]
+    return (*key, _WEIGHTS.get(leaf, leaf) + mark + part)
+
+
+def _loose(name: str) -> Key:
+    """Also drops the "layers" that JAX's sequences add, and spells q_proj as query."""
+    key = _standard(name)
+    return tuple(
+        _PROJECTIONS.get(word, word) if isinstance(word, str) else word
+        for word, following in itertools.zip_longest(key, key[1:])
+        if not (word == "layers" and isinstance(following, int))
+    )
+
+
+def _skeleton(name: str) -> Key:
+    return tuple(word for word in _standard(name) if not isinstance(word, int))
+
+
+class _Pairing:
+    def __init__(self, items: Sequence[list[Item]]) -> None:
+        self._free = [dict.fromkeys(side) for side in items]
+        self.matches: list[Match] = []
+        self.problems: list[str] = []
+
+    def pair_equals(self, spell: Callable[[str], Key]) -> None:
+        """Pairs the items that are spelt alike."""
+        by_key = [self._by_key(side, spell) for side in SIDES]
+        suitors = {
+            item: {
+                x: None for name in item.spellings for x in by_key[1 - side].get(spell(name), ())
+            }
+            for side in SIDES
+            for item in self._free[side]
+        }
+        for side in SIDES:
+            for item in [item for item in self._free[side] if len(suitors[item]) > 1]:
+                self._refuse(side, item, [*suitors[item]])
+        for item in list(self._free[FILE]):
+            for other in suitors[item].keys() & self._free[MODEL].keys():
+                self._accept(Match(FILE, item, {(): other}))
+
+    def pair_stacks(self, side: int, spell: Callable[[str], Key]) -> None:
+        """Pairs each item of `side` with those whose names differ from it by layer numbers."""
+        families: dict[Key, dict[tuple[int, ...], list[tuple[Key, Item]]]] = {}
+        for key, items in self._by_key(1 - side, spell).items():
+            numbers = [i for i, word in enumerate(key) if isinstance(word, int)]
+            for count in range(1, len(numbers) + 1):
+                for places in itertools.combinations(numbers, count):
+                    rest = tuple(word for i, word in enumerate(key) if i not in places)
+                    family = families.setdefault(rest, {}).setdefault(places, [])
+                    family += [(key, item) for item in items]
+        for key, items in self._by_key(side, spell).items():
+            found = families.get(key, {})
+            members = [item for family in found.values() for _, item in family]
+            free = all(x in self._free[1 - side] for x in members) and items[0] in self._free[side]
+            if not (found and free):
+                continue
+            (places, family), *others = found.items()
+            partners = {tuple(int(k[i]) for i in places): item for k, item in family}
+            if len(items) > 1:
+                self._refuse(1 - side, members[0], items)
+            elif others or not len(family) == len(partners) == len(set(members)):
+                self._refuse(side, items[0], members)
+            else:
+                first = family[0][0]
+                lists = tuple(tuple(w for w in first[:i] if isinstance(w, str)) for i in places)
+                self._accept(Match(side, items[0], partners, lists))
+
+    def unpaired(self) -> list[str]:
+        """Lists what is left, each with the names that it may have been meant for."""
+        problems = []
+        for side in SIDES:
+            by_leaf = collections.defaultdict(list)
+            for other in self._free[1 - side]:
+                by_leaf[_standard(other.spellings[0])[-1]].append(other.record.name)
+            for item in self._free[side]:
+                record, spelling = item.record, item.spellings[0].partition("#")[0]
+                words = f"{record.name!r} of shape {record.shape}"
+                words += f", read as {spelling!r}," if spelling != record.name else ""
+                words += f" is in {_PLACES[side]} only"
+                if alike := by_leaf[_standard(item.spellings[0])[-1]]:
+                    words += f" (unpaired in {_PLACES[1 - side]}: {nearest(spelling, alike[:50])})"
+                problems.append(words)
+        return problems
+
+    def _by_key(self, side: int, spell: Callable[[str], Key]) -> dict[Key, list[Item]]:
+        by_key: dict[Key, list[Item]] = {}
+        for item in self._free[side]:
+            for key in dict.fromkeys(map(spell, item.spellings)):
+                by_key.setdefault(key, []).append(item)
+        return by_key
+
+    def _accept(self, match: Match) -> None:
+        self.matches.append(match)
+        self._take(match.side, match.item, [*match.partners.values()])
+
+    def _refuse(self, side: int, item: Item, others: Sequence[Item]) -> None:
+        choices = " or ".join(dict.fromkeys(repr(other.record.name) for other in others))
+        self.problems.append(
+            f"it is ambiguous whether {item.record.name!r} in {_PLACES[side]} is {choices}"
+        )
+        self._take(side, item, others)
+
+    def _take(self, side: int, item: Item, others: Sequence[Item]) -> None:
+        self._free[side].pop(item, None)
+        for other in others:
+            self._free[1 - side].pop(other, None)

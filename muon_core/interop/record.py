@@ -1,0 +1,157 @@
+"""What a file, or the optimizer that loads it, says about one parameter."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from muon_core import coefficients, names
+from muon_core.matrix import Matrix, View
+from muon_core.options import Options
+from muon_core.routing import ADAMW, MUON, Route, Router
+
+JAX, TORCH = "jax", "torch"
+WEIGHT = "weight"
+
+# How a layer stores its array. A plain one, such as a table or a bias, is alike everywhere.
+LAYERS = DENSE, CONVOLUTION, TRANSPOSED, PLAIN, UNKNOWN = (
+    "dense",
+    "convolution",
+    "transposed_convolution",
+    "plain",
+    "unknown",
+)
+
+# The options that must agree for each rule, beside Muon's coefficients.
+_BINDING = {
+    MUON: ("momentum", "nesterov", "scaling", "eps", "preconditioning", "normuon"),
+    ADAMW: ("adam_b1", "adam_b2", "adam_eps"),
+}
+
+# The shape and the dtype of a tensor.
+Spec = tuple[tuple[int, ...], str]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Record:
+    """One parameter of a run.
+
+    Attributes:
+        name: Its name in its own framework.
+        aliases: The other names of a tied parameter.
+        layer: One of `LAYERS`.
+        inputs_first: Whether its framework would store (in, out).
+        layout: Its layer's input and output axes, where they are known.
+        rule: "muon", "adamw" or "frozen".
+        view: Its matrices, if the rule is "muon".
+        options: The options that give its state a meaning.
+        step: The number of steps that it has taken.
+        tensors: Its weight and its state, by slot.
+        idle: Whether it gets no gradients for now, and so can do without state.
+    """
+
+    name: str
+    aliases: tuple[str, ...]
+    layer: str
+    inputs_first: bool
+    layout: View | None
+    rule: str
+    view: View | None
+    options: Mapping[str, Any]
+    step: int
+    tensors: Mapping[str, Spec]
+    idle: bool = False
+
+    @classmethod
+    def of(cls, route: Route, router: Router, options: Options, step: int) -> "Record":
+        """Describes a parameter that an optimizer holds."""
+        param = route.param
+        return cls(
+            param.name,
+            param.aliases,
+            layer := _layer(route, router),
+            param.inputs_first,
+            _layout(route) if layer == DENSE else None,
+            route.rule,
+            route.view if route.rule == MUON else None,
+            _binding_options(route.rule, options),
+            step,
+            {WEIGHT: (param.shape, param.dtype), **route.state(options)},
+            idle=not param.trainable,
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The global shape of the weight."""
+        return self.tensors[WEIGHT][0]
+
+    @property
+    def dtype(self) -> str:
+        """The type of the weight."""
+        return self.tensors[WEIGHT][1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A whole run, without the values of its tensors.
+
+    Attributes:
+        framework: "jax" or "torch".
+        records: Its parameters.
+        skipped: The number of steps that `skip_nonfinite` has skipped.
+        step: The number of steps taken.
+    """
+
+    framework: str
+    records: tuple[Record, ...]
+    skipped: int = 0
+    step: int = 0
+
+
+def refusal(heading: str, problems: Iterable[str], remedy: str) -> ValueError:
+    """Returns the error that lists what is wrong."""
+    return ValueError("\n  ".join([f"{heading}:", *dict.fromkeys(problems)]) + f"\n{remedy}")
+
+
+def _layer(route: Route, router: Router) -> str:
+    param = route.param
+    leaf = param.name.rpartition(".")[2]
+    role = param.role or names.role(param.name, {})
+    if param.role or leaf == "embedding" or len(param.shape) < 2:
+        return PLAIN
+    if param.layer == "convolution":
+        return CONVOLUTION
+    if param.layer and param.layout and param.layout.outputs == 1 and len(param.shape) > 2:
+        return TRANSPOSED
+    if param.layer or leaf in ("kernel", "weight") or _has_axes_by_rule(route, router):
+        return DENSE
+    return PLAIN if role in (names.BIAS, names.GAIN, names.EMBEDDING) else UNKNOWN
+
+
+def _has_axes_by_rule(route: Route, router: Router) -> bool:
+    """Tells the axes that a user gave from those that routing assumes for any 2-D array."""
+    param = route.param
+    if route.view is None or param.layout is None:
+        return route.view is not None
+    spellings = (param.name, *param.aliases)
+    rule = next((rule for glob, rule in router.rules if names.matches(glob, spellings)), None)
+    return isinstance(rule, Matrix) and rule.inputs is not None
+
+
+def _layout(route: Route) -> View | None:
+    """A rule may cut a known layer into other matrices, but cannot change what its axes are."""
+    param, view = route.param, route.view
+    if param.layer and param.layout:
+        return View.of(param.name, param.shape, param.layout)
+    return view and View.of(param.name, param.shape, Matrix(view.inputs, view.outputs))
+
+
+def _binding_options(rule: str, options: Options) -> dict[str, Any]:
+    if rule not in _BINDING:
+        return {}
+    binding = {name: getattr(options, name) for name in (*_BINDING[rule], "cautious_weight_decay")}
+    if rule == MUON:
+        rows = coefficients.rows_for(options.ns_coefficients, options.ns_steps)
+        binding["ns_coefficients"] = [list(row) for row in rows]
+    if rule == MUON and options.normuon:
+        binding |= {"normuon_b2": options.normuon_b2, "normuon_eps": options.normuon_eps}
+    return binding

@@ -1,0 +1,145 @@
+"""From a file to a model: first every check, then one tensor at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from muon_core.errors import FLOAT_DTYPES
+from muon_core.interop import pairing, pieces
+from muon_core.interop.file import Reader
+from muon_core.interop.name_map import NameMap
+from muon_core.interop.record import JAX, WEIGHT, Record, Run, refusal
+from muon_core.interop.relayout import Link
+from muon_core.options import HALF_DTYPES
+from muon_core.routing import ADAMW, FROZEN, MUON
+
+
+class Transfer:
+    """A file that has been found to fit a model and its optimizer.
+
+    Attributes:
+        saved: The run in the file.
+    """
+
+    def __init__(self, reader: Reader, model: Run, names: Any) -> None:
+        """Raises with all that is wrong. Without `names`, the map in the file applies."""
+        self.saved, self._reader = reader.run, reader
+        name_map = reader.name_map if names is None else NameMap.of(names)
+        matches, problems = pairing.pair(self.saved, model, name_map)
+        links, misfits = pieces.links(matches, self.saved.framework == model.framework)
+        problems += misfits + _option_problems(links)
+        self._links: dict[str, list[Link]] = {}
+        for link in links:
+            self._links.setdefault(link.target.record.name, []).append(link)
+            problems += [*_state_problems(link), *_dtype_problems(link, reader)]
+        for link in links:
+            # JAX has one counter for all parameters.
+            step = self.saved.step if model.framework == JAX else self.step(link.target.record.name)
+            problems += _step_problems(link.source.record, step)
+        if problems:
+            remedy = (
+                "Nothing was loaded. Use the model, rules and options that the run was saved with, "
+                "and pair differing names with names={jax_name: torch_name}."
+            )
+            raise refusal(f"{reader.path} does not fit", problems, remedy)
+
+    def step(self, name: str) -> int:
+        """Returns the number of steps that the model's parameter `name` has taken."""
+        return max(link.source.record.step for link in self._links[name])
+
+    def slots(self, name: str) -> list[str]:
+        """Lists the tensors that the parameter gets, the weight first."""
+        links = self._links[name]
+        has_state = all(link.source.record.rule != FROZEN for link in links)
+        return [*links[0].target.record.tensors] if has_state else [WEIGHT]
+
+    def read(self, name: str, slot: str) -> np.ndarray:
+        """Returns a whole tensor in the model's layout, in a type that holds the file's values."""
+        links = self._links[name]
+        shape, dtype = links[0].target.record.tensors[slot]
+        if dtype in FLOAT_DTYPES:
+            saved = {link.source.record.dtype for link in links}
+            dtype = "float64" if "float64" in {dtype, *saved} else "float32"
+        whole = np.empty(shape, dtype)
+        for link in links:
+            source = link.source.record
+            if slot == "normuon":
+                whole[link.neuron_box] = self._reader.read(source, slot).ravel()[link.neurons()]
+            else:
+                box = self._reader.read(source, _source_slot(source, slot), link.source.box)
+                whole[link.target.box] = link.move(box)
+        return whole
+
+
+def _source_slot(source: Record, slot: str) -> str:
+    """Weights and master weights both come from the most precise copy: dtypes may differ."""
+    if slot in (WEIGHT, "master"):
+        return "master" if "master" in source.tensors else WEIGHT
+    return slot
+
+
+def _option_problems(links: list[Link]) -> list[str]:
+    """Lists each option that differs, once for all the parameters that have it."""
+    affected: dict[str, dict[str, None]] = {}
+    for link in links:
+        theirs, ours = link.source.record, link.target.record
+        for option in sorted(theirs.options.keys() & ours.options.keys()):
+            saved, given = theirs.options[option], ours.options[option]
+            if theirs.rule == ours.rule and not _same(saved, given):
+                words = f"{option} is {saved!r} in the file, but {given!r}"
+                affected.setdefault(words, {})[ours.name] = None
+    return [
+        f"{words} for {first!r}" + (f" and {len(rest)} more" if rest else "")
+        for words, (first, *rest) in affected.items()
+    ]
+
+
+def _same(saved: Any, given: Any) -> bool:
+    """Compares numbers as float32, which is how `optax.inject_hyperparams` holds them."""
+    if isinstance(saved, list) and isinstance(given, list):
+        return len(saved) == len(given) and all(map(_same, saved, given))
+    if isinstance(saved, float) and isinstance(given, float):
+        return bool(np.float32(saved) == np.float32(given))
+    return saved == given
+
+
+def _state_problems(link: Link) -> Iterator[str]:
+    theirs, ours = link.source.record, link.target.record
+    if theirs.rule != ours.rule and not (theirs.rule == FROZEN and ours.idle):
+        yield f"{theirs.name!r} has the rule {theirs.rule!r}, but {ours.name!r} has {ours.rule!r}"
+    elif theirs.rule == MUON and link.neurons() is None:
+        yield (
+            f"{_matrices(theirs)} in the file, but {_matrices(ours)}. Give both the same matrices "
+            "with Matrix rules"
+        )
+    elif "master" in theirs.tensors.keys() - ours.tensors.keys() and ours.dtype in HALF_DTYPES:
+        yield f"{ours.name!r} would lose its master weights. Pass master_weights=True"
+
+
+def _dtype_problems(link: Link, reader: Reader) -> Iterator[str]:
+    """Floats may be rounded, but frozen integers must keep their values."""
+    theirs, ours = link.source.record, link.target.record
+    floats = [record.dtype in FLOAT_DTYPES for record in (theirs, ours)]
+    if theirs.dtype == ours.dtype or all(floats):
+        return
+    if not any(floats) and "int" in theirs.dtype and "int" in ours.dtype:
+        values = reader.read(theirs, WEIGHT, link.source.box)
+        if np.array_equal(values, values.astype(ours.dtype)):
+            return
+    yield f"{theirs.name!r} has dtype {theirs.dtype}, which {ours.dtype} in {ours.name!r} cannot hold"
+
+
+def _matrices(record: Record) -> str:
+    assert record.view is not None
+    shapes = " and ".join(f"{n} of {rows} x {columns}" for n, rows, columns in record.view.matrices)
+    axes = f"outputs {record.view.outputs}, interleave {record.view.interleave}"
+    return f"{record.name!r} has the matrices {shapes} ({axes})"
+
+
+def _step_problems(source: Record, step: int) -> Iterator[str]:
+    if source.rule == ADAMW and source.step not in (0, step):
+        yield (
+            f"{source.name!r} has taken {source.step} steps, but would share a counter at {step}, "
+            "which changes AdamW's bias correction. Give it a gradient in every step, or freeze it"
+        )

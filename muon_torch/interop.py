@@ -1,0 +1,206 @@
+"""Moves a run between PyTorch and JAX, in one safetensors file. See docs/interop.md."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import safetensors
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from muon_core.errors import bad_value, state_misfit
+from muon_core.interop.file import Path, Reader, Writer
+from muon_core.interop.name_map import Names
+from muon_core.interop.record import TORCH, WEIGHT, Record, Run
+from muon_core.interop.transfer import Transfer
+from muon_core.options import DEFAULTS, Options, dtype_name
+from muon_core.routing import FROZEN, Route
+from muon_torch import agreement, binding, routing, state
+from muon_torch.mesh import Meshes, is_here
+from muon_torch.optimizer import Muon
+
+__all__ = ["load", "save"]
+
+_T = TypeVar("_T")
+
+
+class _Held(NamedTuple):
+    """A parameter that the optimizer holds, frozen or not."""
+
+    param: torch.Tensor
+    route: Route
+    options: Options
+
+
+@torch.no_grad()
+def save(path: Path, optimizer: Muon, *, names: Names | None = None) -> None:
+    """Writes the optimizer's parameters and state to a file that either twin can load.
+
+    Buffers are not stored. A save that fails or is killed leaves any previous file whole. If
+    parameters are sharded, every rank must call this, and the lowest one writes. Otherwise no
+    other rank is involved.
+
+    Args:
+        path: The file to write.
+        optimizer: A `Muon`.
+        names: JAX names with their torch names, for those that do not pair up on their own. The
+            file keeps the map.
+
+    Raises:
+        ValueError: If the run cannot be stored.
+        OSError: If the file cannot be written. The other ranks then raise a ValueError.
+    """
+    meshes = Meshes()
+    circles = _circles(optimizer, meshes)
+
+    def prepare() -> tuple[tuple[dict[str, _Held], Writer], list[str]]:
+        held = _holdings(optimizer, meshes, saving=True)
+        run = _describe(optimizer, held)
+        lines = [f"{r.name!r} at step {r.step} with {dict(r.tensors)}" for r in run.records]
+        return (held, Writer(run, names)), lines
+
+    def fetch(name: str, slot: str) -> np.ndarray:
+        tensor = _current(held[name], optimizer.state.get(held[name].param, {}), slot)
+        return _as_bytes(_gathered(name, tensor, meshes)).cpu().numpy()
+
+    held, writer = _agreed(circles, prepare)
+    writes = all(dist.get_rank() == min(circle.peers.ranks) for circle in circles)
+    agreement.agree(circles, lambda _: [], writer.write(path if writes else None, fetch))
+
+
+@torch.no_grad()
+def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
+    """Fills the optimizer's parameters and state, in place, from a file that either twin saved.
+
+    Shard the model first. Every rank must call this and be able to read `path`. Dtypes, shardings
+    and the groups' rates stay as they are.
+
+    Args:
+        path: The file to read.
+        optimizer: A `Muon` with the rules and options of the saved run.
+        names: JAX names with their torch names; None is the map that the file was saved with.
+
+    Returns:
+        The number of steps taken, from which to continue the scheduler.
+
+    Raises:
+        ValueError: On every rank, with nothing changed, if the file is damaged or does not fit.
+    """
+    _check_optimizer(optimizer)
+    meshes = Meshes(optimizer._engine._process_group)
+
+    def prepare() -> tuple[tuple[dict[str, _Held], Transfer], list[str]]:
+        held = _holdings(optimizer, meshes, saving=False)
+        reader = Reader(path, functools.partial(safetensors.safe_open, framework="pt"), _widen)
+        transfer = Transfer(reader, _describe(optimizer, held), names)
+        return (held, transfer), [f"a file at step {transfer.saved.step}"]
+
+    held, transfer = _agreed(_circles(optimizer, meshes), prepare)
+    for name, (param, route, options) in held.items():
+        optimizer.state.pop(param, None)
+        for slot in transfer.slots(name):
+            whole = torch.from_numpy(transfer.read(name, slot))
+            if slot == WEIGHT:
+                param.copy_(state.like(whole, param, param.dtype, name))
+            else:
+                saved = {state.KEYS[slot]: whole, "step": transfer.step(name)}
+                optimizer.state[param] |= state.placed(saved, param, route, options)
+    for group in optimizer.param_groups:
+        group["skipped_steps"] = transfer.saved.skipped
+    return transfer.saved.step
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, Muon):
+        raise bad_value("optimizer", type(optimizer), "a muon_torch.Muon, without any wrapper")
+
+
+def _circles(optimizer: Muon, meshes: Meshes) -> list[agreement.Circle]:
+    _check_optimizer(optimizer)
+    params = [p for group in optimizer.param_groups for p in group["params"]] + [*optimizer._frozen]
+    return binding.circles(params, meshes, [True] * len(params))
+
+
+def _agreed(circles: list[agreement.Circle], prepare: Callable[[], tuple[_T, list[str]]]) -> _T:
+    """Returns what `prepare` made, or raises on every rank if one fails or sees another run."""
+    error, lines = None, []
+    try:
+        made, lines = prepare()
+    except (ValueError, OSError) as raised:
+        error = raised
+    agreement.agree(circles, lambda _: lines, error)
+    return made
+
+
+def _holdings(optimizer: Muon, meshes: Meshes, saving: bool) -> dict[str, _Held]:
+    """Returns every parameter by name, after checking that its values are within reach."""
+    options = [optimizer._options(group) for group in optimizer.param_groups]
+    members = binding.members(optimizer.param_groups, optimizer._routes)
+    found = [_Held(param, route, options[group]) for param, route, group in members]
+    for param, route in optimizer._frozen.items():
+        now = dataclasses.replace(route.param, dtype=dtype_name(param.dtype))
+        found.append(_Held(param, dataclasses.replace(route, param=now), DEFAULTS))
+
+    held: dict[str, _Held] = {}
+    for param, route, chosen in found:
+        name, stored = route.param.name, optimizer.state.get(param, {})
+        routing.check_not_flat(name, param)
+        if name in held:
+            raise ValueError(f"Two parameters have the name {name!r}. Give Muon their full names.")
+        if param.is_meta or param.layout != torch.strided or (saving and not is_here(param)):
+            raise ValueError(
+                f"{name!r} has no dense values on this rank. Materialize the model, and give each "
+                "pipeline stage an optimizer and a file of its own."
+            )
+        if is_here(param):
+            meshes.layout(name, param)
+        if saving and (problems := state.problems(stored, route, chosen)):
+            raise state_misfit(problems)
+        if saving and not (route.param.trainable or stored):
+            route = dataclasses.replace(route, rule=FROZEN)
+        held[name] = _Held(param, route, chosen)
+    return held
+
+
+def _describe(optimizer: Muon, held: dict[str, _Held]) -> Run:
+    records = []
+    for param, route, options in held.values():
+        step = int(optimizer.state.get(param, {}).get("step", 0))
+        records.append(Record.of(route, optimizer._router, options, step))
+    step = max((record.step for record in records), default=0)
+    return Run(TORCH, tuple(records), optimizer.skipped_steps, step)
+
+
+def _current(held: _Held, stored: state.State, slot: str) -> torch.Tensor:
+    """Returns a tensor as the next step would see it, whether or not there has been a step."""
+    if slot == WEIGHT:
+        return held.param.detach()
+    filled = dict(stored)
+    state.fill(filled, *held)
+    tensor = filled[state.KEYS[slot]]
+    if slot == "master":
+        return tensor.where(tensor.to(held.param.dtype) == held.param, held.param.to(tensor.dtype))
+    return tensor
+
+
+def _gathered(name: str, tensor: torch.Tensor, meshes: Meshes) -> torch.Tensor:
+    """Returns the whole tensor. Torch's `full_tensor` can misplace uneven, twice-cut shards."""
+    layout = meshes.layout(name, tensor)
+    if layout.grid is None or not isinstance(tensor, DTensor):
+        return layout.local(tensor)
+    whole = torch.zeros(layout.shape, dtype=tensor.dtype, device=tensor.device_mesh.device_type)
+    whole[layout.box()] = layout.local(tensor)
+    # The largest byte is the holder's own, and unlike a sum it keeps -0.0 and suits replicas.
+    dist.all_reduce(_as_bytes(whole), dist.ReduceOp.MAX, group=layout.grid.everyone.group)
+    return whole
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def _widen(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
