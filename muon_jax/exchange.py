@@ -72,7 +72,7 @@ def _on_target(arrays: list[jax.Array], eps: Any, plan: _Plan) -> list[jax.Array
     """Lets the platform being compiled for, not the host's, choose the dtype and the blocks."""
     cpu, gpu, tpu = (functools.partial(_on_device, plan, name) for name in ("cpu", "gpu", "tpu"))
     if plan.iteration.reproducible:
-        tpu = functools.partial(exact.refuse_tpu)
+        tpu = exact.refuse_tpu  # type: ignore[assignment]
     return lax.platform_dependent(arrays, eps, cpu=cpu, tpu=tpu, default=gpu)
 
 

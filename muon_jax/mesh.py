@@ -138,6 +138,7 @@ class Shardings:
         context = jax.sharding.get_abstract_mesh()
         given, rank = self._lookup(name), len(arrays[0].shape)
         seen, complete = next(filter(None, map(_visible_sharding, arrays)), (None, False))
+        mesh: Mesh | AbstractMesh
         if context.manual_axes:
             mesh = context
         elif isinstance(given, NamedSharding):

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from muon_core.errors import check_array, state_misfit
 from muon_core.options import Options, working_dtype
 from muon_core.qk_clip import NO_MAXIMA, QKClip, find_layers
 from muon_core.routing import FROZEN, MUON, NO_MATRIX, Route, Router, finds_no_matrix
-from muon_jax import adamw, apply, momentum, qk_clip, routing, scale, state, tree
+from muon_jax import adamw, apply, momentum, qk_clip, scale, state, tree
 from muon_jax.exchange import Leaf, orthogonalize_leaves
 from muon_jax.mesh import HIDDEN_SPECS, Layout, Shardings, max_over_manual_axes
 from muon_jax.scalars import is_zero
 from muon_jax.state import MuonState, Slots
+from muon_jax.survey import Survey, survey
 
 Arrays = Mapping[str, jax.Array]
 
@@ -60,14 +60,10 @@ class Optimizer:
         """Turns gradients into updates. A gradient of None leaves its parameter's state alone."""
         grads, weights, old = tree.arrays(updates), tree.arrays(params), state.by_name(opt_state)
         routes, layouts = self.survey(updates if params is None else params, grads, old)
-        known = tree.leaves(updates)
-        shapes = {name: x.shape for name, x in (grads | weights).items()}
-        state.check(
-            {n: s for n, s in old.items() if n in routes or n not in known},
-            routes,
-            shapes,
-            self.options,
-        )
+        if params is None:  # A state whose gradient is None then has nothing to be held against.
+            idle = tree.leaves(updates).keys() - grads.keys()
+            old = {name: slots for name, slots in old.items() if name not in idle}
+        state.check(old, routes, {n: x.shape for n, x in (grads | weights).items()}, self.options)
         factors = self._clip_factors(max_logits, routes, layouts)
 
         live = {
@@ -80,13 +76,10 @@ class Optimizer:
         if self.rates is not None:
             rates = {k: r(opt_state.count) if callable(r) else r for k, r in self.rates.items()}
             for name, x in steps.items():
-                route, slots = routes[name], {**old[name], **new[name]}
+                route, slots, param = routes[name], old[name] | new[name], weights.get(name)
                 rate, factor = rates[route.rule], factors.get(name)
-                steps[name], new[name] = self._apply(
-                    x, weights.get(name), slots, route, rate, factor
-                )
+                steps[name], new[name] = self._apply(x, param, slots, route, rate, factor)
 
-        new = {n: {k: x.astype(old[n][k].dtype) for k, x in s.items()} for n, s in new.items()}
         skipped = opt_state.skipped
         if self.options.skip_nonfinite:
             skip = _any_nonfinite(live)
@@ -95,54 +88,19 @@ class Optimizer:
             steps, new, count = jax.tree.map(choose, kept, (steps, new, count))
             skipped = jnp.where(skip, optax.safe_increment(skipped), skipped)
 
-        for name, grad in grads.items():
-            like = weights.get(name, grad)
-            if name in steps:
-                dtype = max(grad.dtype, like.dtype, key=lambda dtype: dtype.itemsize)
-                steps[name] = layouts[name].constrain(steps[name].astype(dtype))
-            else:
-                steps[name] = like if like.dtype == jax.dtypes.float0 else jnp.zeros_like(like)
+        typed = {
+            name: _as_update(steps.get(name), grad, weights.get(name, grad), layouts[name])
+            for name, grad in grads.items()
+        }
         new_state = state.replace(opt_state, new, count=count, skipped=skipped)
-        return tree.replace(updates, steps), new_state
+        return tree.replace(updates, typed), new_state
 
     def survey(
         self, model: Any, grads: Arrays | None = None, slots: Mapping[str, Slots] | None = None
-    ) -> tuple[dict[str, Route], dict[str, Layout]]:
+    ) -> Survey:
         """Returns the route and layout of each array in `model`, and checks any gradients."""
-        arrays, slots = tree.arrays(model), slots or {}
-        layouts = {}
-        for name, x in arrays.items():
-            others = [y for slot, y in slots.get(name, {}).items() if slot != "normuon"]
-            others += [grads[name]] if grads and name in grads else []
-            alike = [y for y in (x, *others) if y.shape == x.shape and not tree.is_sparse(y)]
-            layouts[name] = (
-                self.shardings.layout(name, alike) if alike else Layout(None, ((),) * x.ndim)
-            )
-        shapes = {name: layouts[name].global_shape(x.shape) for name, x in arrays.items()}
-        tables = routing.embedding_tables(model)
-        params = [
-            routing.describe(
-                name,
-                shapes,
-                x.dtype.name,
-                name in tables,
-                grads is None or name in grads or name in slots,
-            )
-            for name, x in arrays.items()
-        ]
-        routed = self.router.route(params, use_muon=True if self.rates is None else None)
-        routes = dict(zip(arrays, routed, strict=True))
-        for name, route in routes.items():
-            if route.rule != FROZEN:
-                check_array(f"Parameter {name!r}", route.param.dtype, tree.is_sparse(arrays[name]))
-        for name, grad in (grads or {}).items():
-            if name not in arrays or grad.shape != arrays[name].shape:
-                raise state_misfit(
-                    [f"{name!r} has a gradient of shape {grad.shape} and no such weight"]
-                )
-            if routes[name].rule != FROZEN:
-                check_array(f"The gradient of {name!r}", grad.dtype.name, tree.is_sparse(grad))
-        return routes, layouts
+        use_muon = True if self.rates is None else None
+        return survey(model, self.router, self.shardings, use_muon, grads, slots or {})
 
     def _directions(
         self,
@@ -191,6 +149,7 @@ class Optimizer:
                 "Weight decay, qk_clip and master_weights need the parameters. Call "
                 "update(gradients, state, params)."
             )
+        weight: Any
         if "master" in slots:
             weight = apply.current_master(slots["master"], param)
         else:
@@ -219,6 +178,13 @@ class Optimizer:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
+
+
+def _as_update(step: Any, grad: jax.Array, param: jax.Array, layout: Layout) -> jax.Array:
+    """Gives a step the type that Optax's wrappers expect. A frozen parameter has None."""
+    if step is None:
+        return param if param.dtype == jax.dtypes.float0 else jnp.zeros_like(param)
+    return layout.constrain(step.astype(max(grad.dtype, param.dtype, key=lambda t: t.itemsize)))
 
 
 def _any_nonfinite(grads: Arrays) -> jax.Array:

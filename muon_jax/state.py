@@ -35,7 +35,7 @@ class MuonState(NamedTuple):
         skipped: The number of steps that `skip_nonfinite` has skipped.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     momentum: Any
     adam_mu: Any
     adam_nu: Any

@@ -48,11 +48,11 @@ def members(groups: Sequence[dict[str, Any]], routes: Sequence[Sequence[Route]])
             )
         for param, route in zip(params, routed, strict=True):
             routing.check_not_flat(route.param.name, param)
-            now = {
-                "dtype": dtype_name(param.dtype),
-                "trainable": param.requires_grad or param.grad is not None,
-            }
-            route = dataclasses.replace(route, param=dataclasses.replace(route.param, **now))
+            trainable = param.requires_grad or param.grad is not None
+            now = dataclasses.replace(
+                route.param, dtype=dtype_name(param.dtype), trainable=trainable
+            )
+            route = dataclasses.replace(route, param=now)
             check_array(f"Parameter {route.param.name!r}", route.param.dtype)
             found.append(Member(param, route, index))
     return found

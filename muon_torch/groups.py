@@ -112,8 +112,10 @@ def split(routed: Routed, defaults: Group, own_no_decay: bool) -> list[tuple[Gro
 def options(group: Group) -> Options:
     """Returns a group's options as they stand now, validated."""
     found = {name: group[name] for name in OPTION_NAMES if name in group}
-    numbers = {n: x.tolist() for n, x in found.items() if n in NUMBERS and torch.is_tensor(x)}
-    return Options(**found | numbers)
+    for name in NUMBERS:
+        if torch.is_tensor(found.get(name)):
+            found[name] = found[name].tolist()
+    return Options(**found)
 
 
 def plain(keywords: Group) -> Group:

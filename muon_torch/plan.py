@@ -42,7 +42,7 @@ class Run(NamedTuple):
         ordered = tensor.permute(view.order)
         if not view.batch:
             return ordered.unsqueeze(0)
-        return ordered[(*self.lead, slice(self.start, self.stop))]
+        return ordered[self.lead][self.start : self.stop]
 
 
 # The runs of one round, by the owner's replica and then by its shard.

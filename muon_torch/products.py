@@ -76,15 +76,15 @@ class Products:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Keeps autocast, TF32 and half-precision accumulation, set for the model, out of the step."""
     backends: Any = torch.backends
-    wanted = {
+    by_device: dict[str, list[tuple[Any, str, Any]]] = {
         "cpu": [(backends.mkldnn.matmul, "fp32_precision", "ieee")],
         "cuda": [
             (backends.cuda.matmul, "fp32_precision", "ieee"),
             (backends.cuda.matmul, "allow_fp16_accumulation", False),
         ],
-    }.get(device.type, [])
+    }
     with contextlib.ExitStack() as stack:
-        for owner, name, value in wanted:
+        for owner, name, value in by_device.get(device.type, []):
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         if torch.amp.is_autocast_available(device.type):

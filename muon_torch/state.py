@@ -43,14 +43,12 @@ def fill(state: State, param: torch.Tensor, route: Route, options: Options) -> N
 
 def problems(state: Mapping[str, Any], route: Route, options: Options) -> list[str]:
     """Lists how a parameter's state is wrong. It may be empty, and may lack the variants' part."""
-    found = {
-        _SLOTS.get(k, k): tuple(getattr(v, "shape", ())) for k, v in state.items() if k != "step"
-    }
-    expected = {slot: shape for slot, (shape, _) in route.state(options).items()}
-    found.pop("master", None) if "master" not in expected else None
-    expected = {
-        s: shape for s, shape in expected.items() if s in found or s not in ("master", "normuon")
-    }
+    variants = ("master", "normuon")
+    found = {_SLOTS.get(key, key): tuple(getattr(x, "shape", ())) for key, x in state.items()}
+    slots = route.state(options)
+    expected = {s: shape for s, (shape, _) in slots.items() if s in found or s not in variants}
+    # Master weights lose their slot when a model is widened to float32, and do no harm then.
+    found = {s: shape for s, shape in found.items() if s in slots or s not in ("step", "master")}
     return compare_state(route.param.name, expected, found) if state else []
 
 
