@@ -127,6 +127,8 @@ class Engine:
                 state.fill(stored, param, route, settings[group].options)
             entry = self._binding.entry(index, settings, stored, slots)
             (muon if route.rule == MUON else adam).append(entry)
+        # Neither a fused kernel nor a write to a local shard tells autograd of the change.
+        torch.autograd.graph.increment_version([self._binding.members[i].param for i in stepping])
         if self._plan is None or self._plan[0] != stepping:
             self._plan = stepping, plan.teams(muon, request.bucket_bytes)
         # A compiler would reorder collectives, and may drop the casts that exactness rests on.

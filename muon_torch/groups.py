@@ -40,12 +40,11 @@ def as_groups(params: Any) -> list[Group]:
     """Reads the first argument of `Muon` as a list of groups."""
     if isinstance(params, torch.Tensor):
         raise TypeError("params is a single tensor. Give a module, or a list of parameters.")
-    if isinstance(params, nn.Module | Mapping | set):
-        return [{"params": params}]
-    listed = list(params)
+    whole = isinstance(params, nn.Module | Mapping | set)
+    listed = list(params.parameters() if isinstance(params, nn.Module) else params)
     if not listed:
         raise ValueError("params is empty. Give a module, parameters, or parameter groups.")
-    return listed if isinstance(listed[0], dict) else [{"params": listed}]
+    return listed if isinstance(listed[0], dict) else [{"params": params if whole else listed}]
 
 
 def route(groups: Iterable[Group], router: Router, first: int = 0) -> list[Routed]:
