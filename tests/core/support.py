@@ -1,0 +1,47 @@
+"""What the framework-free tests share."""
+
+import numpy as np
+from hypothesis import HealthCheck, settings
+
+# The same examples in every run, and no deadline, which a busy machine would miss.
+examples = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+
+
+class CountingProducts:
+    """`muon_core.newton_schulz.Products` in NumPy. Counts two FLOPs for each multiply-add it does."""
+
+    def __init__(self, edges):
+        self.edges, self.flops = edges, 0
+
+    def normalize(self, x, eps, add_eps):
+        norm = np.linalg.norm(x, axis=(-2, -1), keepdims=True)
+        norm = norm + eps if add_eps else np.maximum(norm, eps)
+        return x / norm, norm
+
+    def cast(self, x, dtype):
+        return x  # Always float64, so that only the algebra is under test.
+
+    def symmetric(self, a, b, c=None, alpha=1.0, beta=0.0):
+        out = np.zeros((len(a), a.shape[1], a.shape[1]))
+        for start, stop in zip(self.edges, self.edges[1:], strict=False):
+            block = self._multiply(a[:, start:stop], b[:, :stop].swapaxes(1, 2))
+            out[:, start:stop, :stop] = alpha * block
+        if beta:
+            out += beta * c
+        return np.tril(out) + np.tril(out, -1).swapaxes(1, 2)
+
+    def product(self, q, x, beta=0.0):
+        return self._multiply(q, x) + beta * x
+
+    def add_identity(self, z, a):
+        return z + a * np.eye(z.shape[-1])
+
+    def _multiply(self, a, b):
+        self.flops += 2 * a.size * b.shape[-1]
+        return a @ b
