@@ -12,14 +12,14 @@ EMBEDDING, HEAD, ROUTER, BIAS, GAIN = "embedding", "output head", "router", "bia
 # Globs over the name of a layer, or of a parameter that is in no layer, in snake case.
 _LAYERS = {
     GAIN: "*norm *norm[0-9] norm_? *_norm_* ln ln[0-9] ln_* *_ln bn bn[0-9] scale gain gamma "
-    "layer_scale* layerscale*",
-    BIAS: "bias *_bias bias_? beta",
+    "layer_scale* layerscale* a_log",
+    BIAS: "bias *_bias bias_? beta offset",
     EMBEDDING: "embed embeds emb embedder embedding embeddings *_embed *_embeds *_emb *_embedder "
-    "*_embedding *_embeddings *_embedding_table embedding_table embed_tokens embed_positions "
+    "*_embedding *_embeddings lora_embedding_? *_embedding_table embedding_table embed_tokens embed_positions "
     "embed_in wte wpe tok pos positions posemb posembed* pos_table position_table pos_enc* "
     "position*_encoding *bias_table cls cls_token *_token *_tokens",
     HEAD: "head *_head lmhead classifier score logits logits_dense to_logits unembed* embed_out "
-    "output_layer readout",
+    "output_layer readout qa_outputs seq_relationship",
     ROUTER: "router *_router router_* gating_network",
 }
 _PATTERNS = {
@@ -27,6 +27,7 @@ _PATTERNS = {
     for role, globs in _LAYERS.items()
 }
 _WEIGHTS = ("weight", "kernel", "w")
+_WRAPPERS = ("~", "modules_to_save", "default")  # What Haiku and PEFT put into a path.
 
 
 def snake_case(word: str) -> str:
@@ -46,7 +47,7 @@ def child(module: str, name: str) -> str:
 
 def role(name: str, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
     """Says why the name keeps a parameter from Muon, if it does. `shapes` is the whole model."""
-    *path, leaf = name.split(".")
+    *path, leaf = (word for word in re.split("[./]", name) if word not in _WRAPPERS or word == name)
     words = [snake_case(word) for word in path if not word.isdigit()]
     if leaf == "b" and child(parent(name), "w") in shapes:  # Haiku's spelling.
         return BIAS
@@ -58,12 +59,18 @@ def role(name: str, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
         return found
     if words[-1] == "gate" and _gates_experts(parent(name) if leaf in _WEIGHTS else name, shapes):
         return ROUTER
+    if words[-1] in ("query", "key", "value"):  # One of attention's heads, not the model's.
+        return None
+    if words == ["shared"]:  # T5 and BART.
+        return EMBEDDING
     if len(words) > 1 and words[-2] in ("router", "head", "classifier", "lm_head"):
         return _role_of_word(words[-2])
     if words[-2:] == ["predictions", "decoder"]:
         return HEAD
-    # Deeper in a model these two name hidden layers, and "fc" is a head in convolutional nets only.
-    if words == ["output"] or (words == ["fc"] and any(len(s) == 4 for s in shapes.values())):
+    # Deeper in a model these name hidden layers, and "fc" is a head in convolutional nets only.
+    if words in (["output"], ["proj_out"]):
+        return HEAD
+    if words == ["fc"] and any(len(s) == 4 for s in shapes.values()):
         return HEAD
     return None
 
@@ -78,7 +85,7 @@ def _gates_experts(gate: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     prefix = child(parent(gate), "")
     beside = {n.removeprefix(prefix): s for n, s in shapes.items() if n.startswith(prefix)}
     own = {s for n, s in beside.items() if child(parent(gate), n.split(".")[0]) == gate}
-    if any(n.startswith("up") and s in own for n, s in beside.items()):
+    if any(re.match("(w_)?up", n) and s in own for n, s in beside.items()):
         return False
     return any("expert" in n.lower() for n in beside) or "moe" in prefix.lower()
 
