@@ -15,9 +15,9 @@ _LAYERS = {
     "layer_scale* layerscale* a_log",
     BIAS: "bias *_bias bias_? beta offset",
     EMBEDDING: "embed embeds emb embedder embedding embeddings *_embed *_embeds *_emb *_embedder "
-    "*_embedding *_embeddings lora_embedding_? *_embedding_table embedding_table embed_tokens embed_positions "
-    "embed_in wte wpe tok pos positions posemb posembed* pos_table position_table pos_enc* "
-    "position*_encoding *bias_table cls cls_token *_token *_tokens",
+    "*_embedding *_embeddings lora_embedding_? *_embedding_table embedding_table embed_tokens "
+    "embed_positions embed_in wte wpe tok pos positions posemb posembed* pos_table position_table "
+    "pos_enc* position*_encoding *bias_table cls cls_token *_token *_tokens",
     HEAD: "head *_head lmhead classifier score logits logits_dense to_logits unembed* embed_out "
     "output_layer readout qa_outputs seq_relationship",
     ROUTER: "router *_router router_* gating_network",

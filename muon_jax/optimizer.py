@@ -158,7 +158,7 @@ class Optimizer:
         step = apply.step(direction, weight, rate, decay, options.cautious_weight_decay, exactly)
         if factor is not None:
             factor = factor.astype(step.dtype)
-            step = jnp.where(factor < 1, factor * (weight + step) - weight, step)
+            step = factor * step + (factor - 1) * weight  # Exact where the factor is 1.
         if "master" in slots:
             return apply.towards(weight + step, param), {**slots, "master": weight + step}
         return step, slots
