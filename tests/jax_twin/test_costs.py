@@ -1,0 +1,77 @@
+"""What the compiled step costs its busiest device. The inputs are only shapes."""
+
+import functools
+import math
+
+import pytest
+
+from benchmarks.jax_mesh import (
+    LAYOUTS,
+    ONE_DEVICE,
+    OURS,
+    PEER,
+    Layout,
+    step_cost,
+    step_cost_in_subprocess,
+)
+from benchmarks.shapes import llama, llama3_8b
+
+MODEL = llama(layers=8, width=256, hidden=896)
+MODEL_BYTES = 4 * sum(map(math.prod, MODEL.values()))
+
+
+@functools.cache
+def cost(layout=None, **options):
+    return step_cost(OURS, MODEL, LAYOUTS[layout] if layout else ONE_DEVICE, **options)
+
+
+def test_one_device_does_under_two_thirds_of_the_dense_work():
+    dense = sum(20 * max(s) * min(s) ** 2 + 10 * min(s) ** 3 for s in MODEL.values())
+    floor = sum(3 * max(s) * min(s) ** 2 + 17 * min(s) ** 3 for s in MODEL.values())
+    assert floor <= cost().flops <= 2 / 3 * dense
+    assert cost().collective_count == 0
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_eight_devices_do_an_eighth_each(layout):
+    assert cost(layout).flops <= 1.1 / 8 * cost().flops
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_collectives_do_not_grow_with_ns_steps(layout):
+    longer = cost(layout, ns_steps=7)
+    assert longer.flops > cost(layout).flops
+    assert longer.collectives == cost(layout).collectives
+    assert longer.bytes_moved == cost(layout).bytes_moved
+
+
+@pytest.mark.parametrize("layout", ["FSDP", "FSDP x TP", "scanned on axis 0", "scanned on axis 1"])
+def test_a_device_moves_little_more_than_its_shard_there_and_back(layout):
+    assert 0 < cost(layout).bytes_moved <= 2.5 * MODEL_BYTES / 8
+
+
+def test_whole_experts_move_nothing():
+    assert cost("experts").collective_count == 0
+
+
+def test_replicas_that_do_not_share_move_nothing():
+    alone = cost("replicated", share_replicas=False)
+    assert (alone.flops, alone.collective_count) == (cost().flops, 0)
+
+
+@pytest.mark.slow
+def test_llama_3_8b_on_64_and_256_devices():
+    on_64, on_256 = (
+        step_cost_in_subprocess(OURS, llama3_8b(), Layout({"fsdp": devices}))
+        for devices in (64, 256)
+    )
+    assert on_64.flops <= 8.5e12
+    assert on_64.bytes_moved <= 1.2e9
+    assert on_64.temp_bytes <= 1.5e9
+    assert on_256.flops <= on_64.flops / 2
+
+
+@pytest.mark.slow
+def test_two_layers_on_eight_devices_cost_no_more_than_in_optax():
+    ours, peer = (step_cost(name, llama3_8b(layers=2), LAYOUTS["FSDP"]) for name in (OURS, PEER))
+    assert ours.flops <= peer.flops

@@ -1,0 +1,276 @@
+"""Real Flax and Equinox models are routed as their authors would expect, and train."""
+
+import re
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import muon_jax
+from muon_jax import Matrix
+from muon_parity.oracle import Oracle, Rule
+from tests.jax_twin.support import (
+    BIAS,
+    EMBEDDING,
+    KERNEL,
+    OPTIONS,
+    STACK,
+    assert_close,
+    assert_sharded_like,
+    jit,
+    make_mesh,
+)
+
+TOKENS = np.zeros((2, 5), np.int32)
+HEADS_IN, HEADS_OUT = Rule(inputs=0, outputs=(1, 2)), Rule(inputs=(0, 1), outputs=2)
+
+
+def by_name(tree):
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        .removeprefix("params.")
+        .removesuffix(".value"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def random_like(tree, seed):
+    random = np.random.default_rng(seed)
+
+    def draw(leaf):
+        return jax.device_put(random.standard_normal(leaf.shape, np.float32), leaf.sharding)
+
+    return jax.tree.map(draw, tree)
+
+
+def oracle_for(params, rules):
+    """Takes every parameter that `rules` leaves out for a bias or a gain."""
+    params = by_name(params)
+    return Oracle(params, dict.fromkeys(params, BIAS) | rules, **OPTIONS)
+
+
+def check_first_step(shapes, expected_rules, **options):
+    params, grads = random_like(shapes, 0), random_like(shapes, 1)
+    tx = muon_jax.muon(**OPTIONS, **options)
+    updates = jit(lambda g, p: tx.update(g, tx.init(p), p)[0])(grads, params)
+    assert_close(by_name(updates), oracle_for(params, expected_rules).step(by_name(grads)))
+    assert jax.tree.structure(updates) == jax.tree.structure(params)
+    return params, updates
+
+
+def linen_shapes(module, *inputs):
+    return jax.eval_shape(module.init, jax.random.key(0), *inputs)
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(20, 8)(tokens) + self.param("pos_embedding", nn.initializers.zeros, (5, 8))
+        x = nn.MultiHeadDotProductAttention(2, qkv_features=12, name="attn")(nn.LayerNorm()(x))
+        x = nn.Conv(16, (2, 3))(x[None])
+        x = x * nn.Dense(1, name="halt")(x) + nn.Dense(4, name="router")(x).sum()
+        return nn.Dense(20, name="lm_head")(nn.Dense(8)(x))
+
+
+def test_a_linen_transformer():
+    rules = {f"attn.{name}.kernel": HEADS_IN for name in ("query", "key", "value")} | {
+        "attn.out.kernel": HEADS_OUT,
+        "Conv_0.kernel": Rule(inputs=(0, 1, 2), outputs=3),
+        "Dense_0.kernel": KERNEL,
+        "Embed_0.embedding": EMBEDDING,
+        "pos_embedding": EMBEDDING,
+        "halt.kernel": EMBEDDING,
+        "router.kernel": EMBEDDING,
+        "lm_head.kernel": EMBEDDING,
+    }
+    check_first_step(linen_shapes(Transformer(), TOKENS), rules)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return nn.Dense(8, name="down")(nn.Dense(12, name="up")(nn.RMSNorm()(x))), None
+
+
+def scanned(axis):
+    stack = nn.scan(Block, variable_axes={"params": axis}, split_rngs={"params": True}, length=3)
+    return linen_shapes(stack(), jnp.ones((2, 8)), None)
+
+
+@pytest.mark.parametrize(
+    ("axis", "hint", "rule"), [(0, "in front", STACK), (1, "axis 1", Rule(inputs=0, outputs=2))]
+)
+def test_scanned_layers_are_not_guessed_and_the_offered_rules_paste(axis, hint, rule):
+    with pytest.raises(ValueError, match=r"(?s)down\.kernel.*up\.kernel") as raised:
+        muon_jax.muon(0.1).init(scanned(axis))
+    offer = str(raised.value).partition("rules = ")[2]
+    rules = eval(re.sub(f"# (.*{hint})", r"\1", offer), {"Matrix": Matrix})
+    check_first_step(scanned(axis), {"up.kernel": rule, "down.kernel": rule}, rules=rules)
+
+
+def test_scanned_attention_is_not_taken_for_a_convolution():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.MultiHeadDotProductAttention(2, use_bias=False, name="attn")(x), None
+
+    stack = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+    routes = muon_jax.explain(linen_shapes(stack(), jnp.ones((2, 5, 8)), None)).routes
+    assert [route.view.matrices for route in routes.values()] == [[(3, 8, 8)]] * 4
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_linen_with_partitioned_boxes(kind):
+    kernel_init = nn.with_partitioning(nn.initializers.zeros, ("fsdp", "tp"))
+    model = nn.Sequential([nn.Dense(size, kernel_init=kernel_init) for size in (16, 8)])
+    shapes = linen_shapes(model, jnp.ones((2, 8)))
+    shardings = nn.get_sharding(shapes, make_mesh(kind, fsdp=4, tp=2))
+    placed = jax.device_put(random_like(shapes, 0), shardings)
+    rules = {"layers_0.kernel": KERNEL, "layers_1.kernel": KERNEL}
+    params, updates = check_first_step(
+        placed, rules, param_shardings=shardings, rules={"layers_0.kernel": "muon"}
+    )
+    assert_sharded_like(by_name(updates), by_name(params))
+
+
+class NnxModel(nnx.Module):
+    def __init__(self, spec=None):
+        rngs, init = nnx.Rngs(0), lambda key, shape, dtype: jnp.ones(shape, dtype)
+        sharded = nnx.with_partitioning(init, spec) if spec else init
+        self.temperature = nnx.Param(jnp.ones(3))
+        self.tokens = nnx.Embed(20, 8, embedding_init=init, rngs=rngs)
+        self.layers = nnx.List([nnx.Linear(8, 16, kernel_init=sharded, rngs=rngs) for _ in "ab"])
+        self.attn = nnx.MultiHeadAttention(2, 8, 12, kernel_init=init, decode=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+
+
+NNX_RULES = {f"attn.{name}.kernel": HEADS_IN for name in ("query", "key", "value")} | {
+    "attn.out.kernel": HEADS_OUT,
+    "layers.0.kernel": Rule(inputs=0, outputs=1, split=2),
+    "layers.1.kernel": KERNEL,
+    "tokens.embedding": EMBEDDING,
+}
+
+
+def check_nnx_optimizer(model, **options):
+    tx = muon_jax.muon(**OPTIONS, rules={"layers.0.kernel": Matrix(split=2)}, **options)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    oracle = oracle_for(nnx.state(model, nnx.Param), NNX_RULES)
+    train = nnx.jit(lambda model, optimizer, grads: optimizer.update(model, grads))
+    for seed in (1, 2):
+        grads = random_like(nnx.state(model, nnx.Param), seed)
+        train(model, optimizer, grads)
+        oracle.step(by_name(grads))
+    assert_close(by_name(nnx.state(model, nnx.Param)), oracle.params)
+
+
+def test_nnx_optimizer_with_a_lone_vector():
+    check_nnx_optimizer(NnxModel())
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_nnx_optimizer_on_a_mesh(kind):
+    with jax.set_mesh(make_mesh(kind, fsdp=2, tp=2)):
+        model = NnxModel(("fsdp", "tp"))
+        specs = nnx.get_partition_spec(nnx.state(model, nnx.Param))
+        check_nnx_optimizer(model, param_shardings=specs if kind == AxisType.Auto else None)
+    assert model.layers[0].kernel[...].sharding.spec == P("fsdp", "tp")
+
+
+class EquinoxModel(eqx.Module):
+    lookup: eqx.nn.Embedding
+    mlp: eqx.nn.MLP
+    conv: eqx.nn.Conv2d
+    attn: eqx.nn.MultiheadAttention
+    norm: eqx.nn.LayerNorm
+    head: eqx.nn.Linear
+
+    def __init__(self, key):
+        self.lookup = eqx.nn.Embedding(20, 8, key=key)
+        self.mlp = eqx.nn.MLP(8, 8, 16, depth=1, key=key)
+        self.conv = eqx.nn.Conv2d(2, 16, 2, key=key)
+        self.attn = eqx.nn.MultiheadAttention(2, 8, qk_size=8, vo_size=8, key=key)
+        self.norm = eqx.nn.LayerNorm((4, 8))
+        self.head = eqx.nn.Linear(8, 20, key=key)
+
+    def __call__(self, x):
+        raise AssertionError("An optimizer must not call a tree that is shaped like the model.")
+
+
+def equinox_shapes():
+    model = eqx.filter_eval_shape(EquinoxModel, jax.random.key(0))
+    return eqx.filter(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+
+
+def test_an_equinox_model():
+    dense = [f"attn.{name}_proj" for name in ("query", "key", "value", "output")]
+    rules = {f"{name}.weight": Rule() for name in (*dense, "mlp.layers.0", "mlp.layers.1")} | {
+        "mlp.layers.0.weight": Rule(split=(12, 4)),
+        "conv.weight": Rule(inputs=(1, 2, 3)),
+        "lookup.weight": EMBEDDING,
+        "head.weight": EMBEDDING,
+    }
+    check_first_step(equinox_shapes(), rules, rules={"mlp.layers.0.weight": Matrix(split=(12, 4))})
+
+
+def test_an_equinox_model_as_its_own_param_shardings():
+    mesh = make_mesh(AxisType.Auto, x=4)
+    shapes = eqx.filter_eval_shape(eqx.nn.Linear, 8, 16, key=jax.random.key(0))
+    params = jax.device_put(random_like(shapes, 0), jax.NamedSharding(mesh, P("x")))
+    _, updates = check_first_step(params, {"weight": Rule()}, param_shardings=params)
+    assert_sharded_like(by_name(updates), by_name(params))
+
+
+def test_explain_gives_each_parameters_rule_reason_and_matrices():
+    params = {
+        "embed": {"embedding": jnp.zeros((10, 4))},
+        "qkv": {"kernel": jnp.zeros((4, 12)), "bias": jnp.zeros(12)},
+        "mystery": jnp.zeros((4, 6)),
+        "old": {"kernel": jnp.zeros((4, 4))},
+    }
+    rules = {"qkv.kernel": Matrix(split=(8, 2, 2)), "old.*": "frozen"}
+    explanation = muon_jax.explain({"params": params}, rules)
+    rows = {line.split()[0]: line for line in str(explanation).splitlines() if line}
+    assert re.search(r"\(10, 4\) +adamw +embedding", rows["embed.embedding"])
+    assert re.search(r"\(4, 12\) +muon +rule 'qkv.kernel'.*8 x 4.*2 x 4", rows["qkv.kernel"])
+    assert re.search(r"muon +unrecognised.*6 x 4", rows["mystery"])
+    assert "frozen" in rows["old.kernel"]
+
+    state = muon_jax.muon(0.1, rules=rules).init(params)
+    assert explanation.state_bytes == sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim)
+
+
+def test_explain_takes_whole_models():
+    routes = muon_jax.explain(NnxModel()).routes
+    assert routes["attn.query.kernel"].view.matrices == [(1, 12, 8)]
+    assert "norm.mean" not in routes
+
+    routes = muon_jax.explain(EquinoxModel(jax.random.key(0))).routes
+    assert routes["conv.weight"].view.matrices == [(1, 16, 8)]
+    assert routes["lookup.weight"].rule == "adamw"
+
+
+def test_a_glob_that_matches_nothing_shows_the_nearest_names():
+    params, rules = scanned(0), {"*.kernel": Matrix(1, 2), "upp.bias": "frozen"}
+    with pytest.raises(ValueError, match=r"upp\.bias.*'up\.bias'"):
+        muon_jax.muon(0.1, rules=rules).init(params)
+    state = jax.eval_shape(muon_jax.muon(0.1, rules=rules, strict_rules=False).init, params)
+    assert set(by_name(state.momentum)) == {"up.kernel", "down.kernel"}
+
+
+def test_a_model_without_a_matrix_is_pointed_out_once():
+    params, tx = {"bias": jnp.ones(4)}, muon_jax.muon(0.1)
+    with pytest.warns(UserWarning, match="no matrix") as caught:
+        updates, state = tx.update(params, tx.init(params), params)
+        tx.update(params, state, params)
+    assert len(caught) == 1
+    np.testing.assert_allclose(optax.apply_updates(params, updates)["bias"], 0.9, rtol=1e-5)
