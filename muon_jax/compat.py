@@ -20,7 +20,7 @@ from muon_jax.mesh import HIDDEN_SPECS, Layout, Shardings
 
 __all__ = ["MuonDimensionNumbers", "muon"]
 
-_PRESETS = {
+_PRESETS: dict[str, coefficients.Coefficients] = {
     "standard": coefficients.PRESETS["original"][1][0],
     "dion": coefficients.PRESETS["you"][1],
 }

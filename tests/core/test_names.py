@@ -35,7 +35,8 @@ MODELS = {
     """,
     "Qwen MoE and DeepSeek-V3": """
         - layers.1.mlp.gate.weight  + layers.1.mlp.experts.gate_up_proj
-        + layers.1.mlp.shared_experts.gate_proj.weight  + layers.1.self_attn.kv_a_proj_with_mqa.weight
+        + layers.1.mlp.shared_experts.gate_proj.weight
+        + layers.1.self_attn.kv_a_proj_with_mqa.weight
         - layers.1.self_attn.q_a_layernorm.weight  - layers.1.mlp.gate.e_score_correction_bias
     """,
     "gpt-oss": """

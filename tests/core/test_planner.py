@@ -80,10 +80,10 @@ def test_planning_changes_nothing_and_repeats_itself(stacks, loads):
 
 
 def test_another_process_finds_the_same_plan():
-    plan = "[f([Stack(i % 5, i % 3 + 1) for i in range(40)], x) for f, x in calls]"
     program = (
         "from muon_core.planner import Stack, assign, side_by_side\n"
-        f"calls = (assign, [0] * 7), (side_by_side, 7)\nprint({plan})"
+        "stacks = [Stack(i % 5, i % 3 + 1) for i in range(40)]\n"
+        "print(assign(stacks, [0] * 7), side_by_side(stacks, 7))"
     )
     printed = {
         subprocess.check_output(

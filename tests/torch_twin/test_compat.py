@@ -129,7 +129,9 @@ def test_follows_the_unchanged_original(ours, theirs, shapes):
 )
 def test_muon_follows_the_original(options):
     def build(cls):
-        groups = lambda p: [{"params": p[:3]}, {"params": p[3:], "momentum": 0.5, "tag": "mine"}]  # noqa: E731
+        def groups(p):
+            return [{"params": p[:3]}, {"params": p[3:], "momentum": 0.5, "tag": "mine"}]
+
         return lambda params: cls(groups(params), **{"lr": 0.05} | options)
 
     with in_float32():
