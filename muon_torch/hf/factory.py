@@ -50,7 +50,7 @@ class MuonFactory:
         """Returns the optimizer of `model`, which is not yet wrapped in DDP or sharded."""
         own = dict(Router.of(options.pop("rules", None)).rules)
         stock = {name: r for name, r in rules(model, per_head=per_head).items() if name not in own}
-        defaults = {
+        defaults: dict[str, Any] = {
             "lr": args.learning_rate,
             "weight_decay": args.weight_decay,
             "adam_weight_decay": args.weight_decay,

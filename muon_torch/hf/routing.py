@@ -4,7 +4,7 @@ import glob
 import warnings
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -32,9 +32,11 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
     Raises:
         ValueError: If `per_head` is set and no attention layer has a known layout.
     """
-    found: dict[nn.Parameter, Rule] = {}
+    found: dict[Tensor, Rule] = {}
     for module in model.modules():
         found.update(_experts(module))
+        if isinstance(rates := getattr(module, "A_log", None), nn.Parameter):
+            found[rates] = "adamw"  # A state-space layer's decay rates, which only look like a map.
     for projection, split in (*_gated_projections(model), *_attention(model, per_head)):
         found.update(_split(projection, split))
     for module in _outer_layers(model):
@@ -46,7 +48,7 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
     }
 
 
-def _experts(module: nn.Module) -> Iterator[tuple[nn.Parameter, Rule]]:
+def _experts(module: nn.Module) -> Iterator[tuple[Tensor, Rule]]:
     """Yields the rules of a module that stacks its experts' weights and biases on axis 0."""
     transposed = getattr(module, "is_transposed", None)
     if "Llama4TextExperts" in class_names(module):  # It does not declare its layout.
@@ -90,7 +92,7 @@ def _attention(model: nn.Module, per_head: bool) -> Iterator[tuple[nn.Module, Ma
                 yield layer.get_submodule(name), split
 
 
-def _split(projection: nn.Module, split: Matrix) -> Iterator[tuple[nn.Parameter, Rule]]:
+def _split(projection: nn.Module, split: Matrix) -> Iterator[tuple[Tensor, Rule]]:
     """Yields a split for each weight that has the projection's outputs: LoRA's B has them too."""
     for name, module in projection.named_modules():
         if (

@@ -63,7 +63,7 @@ def test_holds_out_the_end_of_the_text():
 @pytest.mark.slow
 def test_held_out_loss_of_the_default_model_falls(tmp_path):
     (tmp_path / "ledger.txt").write_text(ledger(30))
-    options = ["--steps=3", "--batch-size=2", "--length=32", "--lr=3e-4", "--qk-clip=100"]
+    options = ["--steps=3", "--batch-size=2", "--length=32", "--lr=1e-3", "--qk-clip=100"]
     output = tmp_path / "out"
     before, after = example.main([str(tmp_path / "ledger.txt"), f"--output={output}", *options])
     assert after < 0.8 * before

@@ -1,12 +1,14 @@
 """QKClipCallback against the full logits that each model's own eager attention normalizes."""
 
 import copy
+import os
 from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers as tf
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from muon_torch import Attention, QKClip, hf
@@ -123,17 +125,43 @@ def test_measuring_changes_no_output_and_leaves_nothing_behind(tmp_path, archite
         assert len(ours._forward_hooks) == len(theirs._forward_hooks)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_measures_each_pass_once(tmp_path, reentrant):
+def keep_products():
+    return create_selective_checkpoint_contexts(
+        [torch.ops.aten.mm.default, torch.ops.aten.bmm.default]
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(use_reentrant=False),
+        dict(use_reentrant=True),
+        dict(use_reentrant=False, context_fn=keep_products),
+    ],
+    ids=["plain", "reentrant", "selective"],
+)
+def test_checkpointing_measures_each_pass_once(tmp_path, options):
     model, rows, callback = tiny.excite(tiny.build("llama")), tiny.examples(4), hf.QKClipCallback()
+    model.set_attn_implementation("eager")
     expected = true_maxima(model, rows)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable(options)
     passes = []
     model.get_submodule(LAYER).register_forward_pre_hook(lambda *_: passes.append(None))
     with mock.patch.object(logits, "measure", wraps=logits.measure) as measure:
         train(tmp_path, model, rows, callback)
     assert (len(passes), measure.call_count) == (2, 1)
     torch.testing.assert_close(measured(callback), expected)
+
+
+@pytest.mark.slow
+def test_compiled_model(tmp_path):
+    model, rows, callback = tiny.excite(tiny.build("llama")), tiny.examples(8), hf.QKClipCallback(1)
+    expected = true_maxima(model, rows)
+    settings = dict(torch_compile_backend="aot_eager", gradient_accumulation_steps=2)
+    with mock.patch.dict(os.environ):
+        train(tmp_path, model, rows, callback, **settings)
+    torch.testing.assert_close(measured(callback), expected)
+    assert true_maxima(model, rows).max().item() == pytest.approx(1, rel=1e-5)
 
 
 def test_other_passes_and_earlier_steps_do_not_count(tmp_path):

@@ -115,6 +115,10 @@ def test_cross_attention_fuses_only_key_and_value():
     assert_routing(tiny.build("gpt2", add_cross_attention=True), expected)
 
 
+def test_decay_rates_of_a_state_space_layer():
+    assert hf.rules(tiny.build("mamba"))["backbone.layers.0.mixer.A_log"] == "adamw"
+
+
 def test_names_ignore_the_compile_wrapper():
     model = tiny.build("phi3")
     assert hf.rules(torch.compile(model)) == hf.rules(model)
@@ -151,6 +155,7 @@ def rows(*spans):
         ("phi3", "qkv_proj.weight", lambda w: w[32:48]),
         ("mixtral", "gate_up_proj", lambda w: w[1, 48:]),
         ("gpt_oss", "gate_up_proj", lambda w: w[1, :, 1::2].T),
+        ("llama4", "experts.gate_up_proj", lambda w: w[1, :, 48:].T),
         ("gpt_oss", "down_proj", lambda w: w[2].T),
         ("deepseek_v3", "kv_b_proj.weight", lambda w: w.view(4, 16, 12)[:, :6].flatten(0, 1)),
         ("gpt_neox", "key_value.weight", lambda w: w.view(4, 3, 8, 32)[:, 1].flatten(0, 1)),

@@ -39,6 +39,8 @@ ARCHITECTURES = {
     ),
     "bloom": ("BloomForCausalLM", _TOKENS | dict(hidden_size=32, n_layer=1, n_head=4)),
     "codegen": ("CodeGenForCausalLM", _GPT | dict(rotary_dim=4)),
+    "mamba": ("MambaForCausalLM", _TOKENS | dict(hidden_size=32, num_hidden_layers=1)),
+    "llama4": ("Llama4ForCausalLM", _MOE | dict(num_local_experts=3)),
     "bert": ("BertForMaskedLM", _TEXT | _ENCODER),
     "modernbert": ("ModernBertForMaskedLM", _TEXT | dict(cls_token_id=1, sep_token_id=2)),
     "t5": (
