@@ -87,20 +87,21 @@ class Exact(abc.ABC):
         """Returns z + a I."""
         return self.combine(1.0, z, a, self.identity(z))
 
+    def flush(self, x: Array) -> Array:
+        """Returns x with zeros, of the same signs, for what float32 holds as subnormal."""
+        return self.xp.where(abs(x) < _FLOAT32_TINY, x * 0, x)
+
     def _dot(self, a: Array, b: Array) -> Array:
         """Returns a b^T."""
         left = self._on_grid(self._widen(a), -1)
         right = left if b is a else self._on_grid(self._widen(b), -1)
         return self._narrow(left @ right.mT)
 
-    def _flush(self, x: Array) -> Array:
-        return self.xp.where(abs(x) < _FLOAT32_TINY, 0.0, x)
-
     def _widen(self, x: Any) -> Array:
-        return self._flush(self.to_float64(x))
+        return self.flush(self.to_float64(x))
 
     def _narrow(self, x: Array) -> Array:
-        return self.to_float32(self._flush(x))
+        return self.to_float32(self.flush(x))
 
     def _constant(self, x: Any) -> Array:
         """Returns the float32 nearest to x, as a float64."""

@@ -1,6 +1,7 @@
 """How a parameter is read as matrices."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
@@ -111,12 +112,12 @@ class View:
             raise misfit(f"the split covers {covered} outputs. Use sizes that cover {fan_out}")
         return cls(shape, outputs, inputs, tuple(split), matrix.interleave)
 
-    @property
+    @functools.cached_property
     def batch(self) -> tuple[int, ...]:
         """The axes that are neither inputs nor outputs."""
         return tuple(a for a in range(len(self.shape)) if a not in self.outputs + self.inputs)
 
-    @property
+    @functools.cached_property
     def order(self) -> tuple[int, ...]:
         """The permutation that gives batch, then outputs, then inputs."""
         return self.batch + self.outputs + self.inputs
@@ -131,17 +132,17 @@ class View:
         """Returns the lengths of these axes."""
         return tuple(self.shape[axis] for axis in axes)
 
-    @property
+    @functools.cached_property
     def slabs(self) -> int:
         """The size of the batch."""
         return math.prod(self.sizes(self.batch))
 
-    @property
+    @functools.cached_property
     def fan_out(self) -> int:
         """The rows of one slab."""
         return sum(self.split) * self.interleave
 
-    @property
+    @functools.cached_property
     def fan_in(self) -> int:
         """The columns of one slab."""
         return math.prod(self.sizes(self.inputs))
@@ -153,7 +154,7 @@ class View:
         axes, cut = tuple(range(len(shape))), len(self.outputs)
         return View(shape, axes[:cut], axes[cut:], self.split, self.interleave)
 
-    @property
+    @functools.cached_property
     def parts(self) -> list[Part]:
         """The split pattern, with runs of one size merged so that they can be batched."""
         parts, start = [], 0
@@ -162,7 +163,7 @@ class View:
             start += size * parts[-1].repeats
         return parts
 
-    @property
+    @functools.cached_property
     def matrices(self) -> list[tuple[int, int, int]]:
         """The (count, fan_out, fan_in) of each part."""
         return [(self.slabs * p.repeats, p.size * self.interleave, self.fan_in) for p in self.parts]

@@ -27,7 +27,7 @@ class Products(Protocol):
     ) -> Array:
         """Returns alpha a b^T + beta c, which would be symmetric but for rounding.
 
-        Unless a is b, the upper triangle must be a mirror of the lower one to the last element.
+        Unless a is b, the result must be made symmetric to the last bit, diagonal blocks included.
         A Gram segment would amplify any asymmetry by orders of magnitude.
         """
 

@@ -40,9 +40,9 @@ class Products:
         def block(i: int, j: int) -> jax.Array:
             added = c[:, spans[i], spans[j]] if beta else None
             x = _dot(a[:, spans[i]], b[:, spans[j]], 2, alpha, added, beta)
-            if i != j or a is b:
-                return x
-            return jnp.where(jnp.tri(x.shape[-1], dtype=bool)[None], x, x.mT)
+            if i == j and a is not b:
+                x = jnp.where(jnp.tri(x.shape[-1], dtype=bool)[None], x, x.mT)
+            return x.astype(a.dtype)
 
         # XLA hands these block rows straight to the next product, and never joins or slices them.
         blocks = range(len(spans))
@@ -52,7 +52,7 @@ class Products:
 
     def product(self, q: jax.Array, x: jax.Array, beta: float = 0.0) -> jax.Array:
         """Returns q x + beta x."""
-        return _dot(q, x, 1, 1.0, x, beta)
+        return _dot(q, x, 1, 1.0, x, beta).astype(x.dtype)
 
     def add_identity(self, z: jax.Array, a: float) -> jax.Array:
         """Returns z + a I, rounded once."""
@@ -65,7 +65,7 @@ def _accumulator(x: jax.Array) -> Any:
 
 
 def _dot(a: jax.Array, b: jax.Array, axis: int, alpha: float, c: Any, beta: float) -> jax.Array:
-    """Returns alpha a b + beta c, contracting `axis` of b, and rounded once at the end."""
+    """Returns alpha a b + beta c, contracting `axis` of b, in float32 or wider."""
     # Left to themselves, GPUs and TPUs multiply float32 in fewer bits.
     precision = lax.Precision.DEFAULT if a.dtype.name in HALF_DTYPES else lax.Precision.HIGHEST
     out = lax.dot_general(a, b, (((2,), (axis,)), ((0,), (0,))), precision, _accumulator(a))
@@ -73,4 +73,4 @@ def _dot(a: jax.Array, b: jax.Array, axis: int, alpha: float, c: Any, beta: floa
         out = alpha * out
     if beta:
         out = out + beta * c.astype(out.dtype)
-    return out.astype(a.dtype)
+    return out

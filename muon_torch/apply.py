@@ -26,7 +26,8 @@ def step(entries: Sequence[Entry], directions: Sequence[torch.Tensor]) -> None:
 
         if options.reproducible and first.route.rule == MUON:
             for weight, x, w in zip(weights, steps, decayed, strict=True):
-                weight.add_(EXACT.times(-rate, EXACT.combine(1.0, x, decay, w) if decay else x))
+                update = EXACT.times(-rate, EXACT.combine(1.0, x, decay, w) if decay else x)
+                weight.copy_(EXACT.flush(EXACT.flush(weight) + update))
         else:
             if decay:
                 torch._foreach_add_(steps, decayed, alpha=decay)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from muon_core.options import Iteration, Options, working_dtype
+from muon_core.options import Iteration, Options
 from muon_core.routing import Route
 from muon_torch.mesh import Layout
 
@@ -61,7 +61,7 @@ class Entry:
     @property
     def dtype(self) -> torch.dtype:
         """The type of the element-wise steps."""
-        return getattr(torch, working_dtype(self.route.param.dtype))
+        return torch.float64 if self.param.dtype == torch.float64 else torch.float32
 
     @property
     def decay(self) -> float:

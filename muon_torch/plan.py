@@ -39,7 +39,7 @@ class Run(NamedTuple):
 
     def pick(self, tensor: torch.Tensor, view: View) -> torch.Tensor:
         """Returns these slabs as (slabs, *outputs, *inputs), sharing the tensor's memory."""
-        ordered = tensor.permute(view.order)
+        ordered = tensor if view.order == (0, 1) else tensor.permute(view.order)
         if not view.batch:
             return ordered.unsqueeze(0)
         return ordered[self.lead][self.start : self.stop]

@@ -51,8 +51,8 @@ class Products:
             added = row if c is None else c[:, start:stop, :stop]
             torch.baddbmm(added, left, right, alpha=alpha, beta=beta, out=row)
             if a is not b:
-                diagonal = row[:, :, start:]
-                torch.add(diagonal.tril(), diagonal.tril(-1).mT, out=diagonal)
+                half = row[:, :, start:] * 0.5
+                torch.add(half, half.mT, out=row[:, :, start:])
             if start:
                 out[:, :start, start:stop] = row[:, :, :start].mT
         return out
