@@ -24,13 +24,15 @@ class Roll(NamedTuple):
 
     Attributes:
         trouble: Whether some rank has an error or a change, so that all must `agree` again.
-        missing: By parameter, how many ranks have no gradient. Left out where none lacks it.
-        moved: The parameters whose gradient some rank must redistribute.
+        missing: By parameter, how many ranks have no gradient, where that was read.
+        unreduced: The parameters that cannot step because only some ranks have a gradient.
+        failed: Whether any circle, ours or not, has such a parameter.
     """
 
     trouble: bool
     missing: dict[int, int]
-    moved: set[int]
+    unreduced: list[int]
+    failed: bool
 
 
 def talking_device(group: Any, otherwise: torch.device) -> torch.device:
@@ -38,24 +40,38 @@ def talking_device(group: Any, otherwise: torch.device) -> torch.device:
     return torch.device("cpu") if "cpu:" in dist.get_backend_config(group) else otherwise
 
 
-def roll_call(circles: Sequence[Circle], trouble: bool, missing: set[int], moved: set[int]) -> Roll:
+def roll_call(
+    circles: Sequence[Circle], trouble: bool, missing: set[int], fragile: set[int]
+) -> Roll:
     """Counts missing gradients over each circle, in one small all-reduce.
 
     A rank that has all of its gradients knows already that every parameter will step. On an
     accelerator it does not read the answer, and so never waits for the device.
+
+    Args:
+        circles: Smallest first, so that what one finds reaches those that contain it.
+        trouble: Whether this rank needs to `agree` again.
+        missing: The parameters that have no gradient here.
+        fragile: The parameters that need a gradient on all ranks or on none.
     """
     counts: dict[int, int] = {}
-    anywhere: set[int] = set()
+    unreduced: list[int] = []
+    failed = False
     for peers, device, members in circles:
-        flags = [i in missing for i in members] + [i in moved for i in members] + [trouble]
-        message = torch.tensor(flags, dtype=torch.int32).to(device, non_blocking=True)
+        flags = [i in missing for i in members] + [i in fragile for i in members]
+        message = torch.tensor([*flags, failed, trouble], dtype=torch.int32)
+        message = message.to(device, non_blocking=True)
         dist.all_reduce(message, group=peers.group)
-        if device.type == "cpu" or trouble or not missing.isdisjoint(members):
+        if device.type == "cpu" or trouble or failed or not missing.isdisjoint(members):
             answer = message.tolist()
-            counts |= {i: n for i, n in zip(members, answer, strict=False) if n}
-            anywhere |= {i for i, n in zip(members, answer[len(members) :], strict=False) if n}
-            trouble = answer[-1] > 0
-    return Roll(trouble, counts, anywhere)
+            for i, lacking, is_fragile in zip(
+                members, answer, answer[len(members) :], strict=False
+            ):
+                counts[i] = lacking
+                if is_fragile and 0 < lacking < len(peers.ranks):
+                    unreduced.append(i)
+            failed, trouble = bool(answer[-2] or unreduced), bool(answer[-1])
+    return Roll(trouble, counts, unreduced, failed)
 
 
 def agree(

@@ -61,7 +61,7 @@ def members(groups: Sequence[dict[str, Any]], routes: Sequence[Sequence[Route]])
 def circles(
     params: Sequence[torch.Tensor], meshes: Meshes, shared: Sequence[bool]
 ) -> list[agreement.Circle]:
-    """Returns each set of ranks that this one must agree with, in the order of the parameters."""
+    """Returns each set of ranks that this one must agree with, smallest first."""
     grids = [meshes.grid(p, s) if is_here(p) else None for p, s in zip(params, shared, strict=True)]
     peers = {frozenset(g.everyone.ranks): g.everyone for g in (meshes.replicas, *grids) if g}
     held = positions_by(frozenset(g.everyone.ranks) if g else None for g in grids)
@@ -71,7 +71,7 @@ def circles(
         device = params[positions[0] if positions else 0].device if params else torch.device("cpu")
         device = agreement.talking_device(everyone.group, device)
         found.append(agreement.Circle(everyone, device, tuple(positions)))
-    return found
+    return sorted(found, key=lambda circle: len(circle.peers.ranks))
 
 
 class Binding:
@@ -107,8 +107,9 @@ class Binding:
         return f"{words}, {route.view}, {settings[group].options}"
 
     def gradients(self) -> tuple[set[int], set[int]]:
-        """Checks the gradients, and returns which are missing and which are placed otherwise."""
-        missing, moved = set(), set()
+        """Checks the gradients, and returns `roll_call`'s missing and fragile ones."""
+        missing = set()
+        fragile = {i for i, layout in enumerate(self.layouts) if layout and layout.replica_axes}
         for index, (param, route, _) in enumerate(self.members):
             grad = param.grad
             if grad is None:
@@ -123,7 +124,7 @@ class Binding:
                         f"{what} is not on its parameter's mesh. Make both DTensors on one mesh, "
                         "or both plain tensors."
                     )
-                moved.add(index)
+                fragile.add(index)  # Moving it takes a collective.
             elif isinstance(grad, DTensor) and is_here(grad):
                 assert isinstance(param, DTensor)
                 if grad.to_local().numel() != param.to_local().numel():
@@ -131,25 +132,21 @@ class Binding:
                         f"{what} has a shard of shape {tuple(grad.to_local().shape)}, and the "
                         f"parameter one of {tuple(param.to_local().shape)}. Shard both alike."
                     )
-        return missing, moved
+        return missing, fragile
 
     def stepping(self, roll: agreement.Roll) -> list[int]:
         """Returns the members that have a gradient on some rank."""
+        if roll.failed:
+            names = [repr(self.members[i].route.param.name) for i in roll.unreduced]
+            raise ValueError(
+                f"{', '.join(names) or 'A parameter'} has no gradient on some of its ranks, so the "
+                "gradient was not reduced over them and replicas would drift apart. Reduce it (DDP "
+                "does with find_unused_parameters=True), or set it to None on all ranks."
+            )
         found = []
-        for index, ((param, route, _), layout) in enumerate(
-            zip(self.members, self.layouts, strict=True)
-        ):
-            if layout is None:
-                continue
-            lacking = roll.missing.get(index, 0)
-            partly = layout.grid is not None and 0 < lacking < layout.grid.ranks.size
-            if partly and (layout.replica_axes or index in roll.moved):
-                raise ValueError(
-                    f"{route.param.name!r} has no gradient on {lacking} of its ranks, so the "
-                    "gradient was not reduced over them and replicas would drift apart. Reduce it "
-                    "(DDP does with find_unused_parameters=True), or set it to None on all ranks."
-                )
-            if partly or param.grad is not None:
+        for index, (member, layout) in enumerate(zip(self.members, self.layouts, strict=True)):
+            ranks = layout.grid.ranks.size if layout and layout.grid else 1
+            if layout and (member.param.grad is not None or 0 < roll.missing.get(index, 0) < ranks):
                 found.append(index)
         return found
 

@@ -103,16 +103,16 @@ class Engine:
         try:
             settings = request.settings()
             ready = self._signature == _signature(request, settings)
-            missing, moved, maxima = (
+            missing, fragile, maxima = (
                 self._read(request, max_logits) if ready else (set(), set(), {})
             )
         except ValueError:  # `_bind` meets it again, and tells the other ranks.
-            ready, missing, moved = False, set(), set()
-        roll = agreement.roll_call(self._circles, not ready, missing, moved)
+            ready, missing, fragile = False, set(), set()
+        roll = agreement.roll_call(self._circles, not ready, missing, fragile)
         if roll.trouble:
             settings = self._bind(request, max_logits)
-            missing, moved, maxima = self._read(request, max_logits)
-            roll = agreement.roll_call(self._circles, False, missing, moved)
+            missing, fragile, maxima = self._read(request, max_logits)
+            roll = agreement.roll_call(self._circles, False, missing, fragile)
         stepping = self._binding.stepping(roll)
         if self._clipper and max_logits is None and not self._warned:
             self._warned = True

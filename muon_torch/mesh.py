@@ -69,12 +69,26 @@ class Grid:
         key, group = tuple(sorted(ranks)), None
         if len(ranks) > 1 and (group := self._groups.get(key)) is None:
             made = _made.setdefault(dist.group.WORLD, {})
-            if (
-                key not in made
-            ):  # Other pipeline stages may never get here, so do not wait for them.
-                made[key] = dist.new_group(list(key), use_local_synchronization=True)
+            if key not in made:
+                made[key] = self._new_group(list(key), axes)
             group = made[key]
         return Peers(group, ranks, coordinates, coordinates.index(self.here))
+
+    def _new_group(self, ranks: list[int], axes: tuple[int, ...]) -> Any:
+        """Makes a group among its members alone, since other pipeline stages may never get here.
+
+        Torch names such a group after the number of groups that a rank has, and members that differ
+        in it would wait for each other for ever. So those with fewer first make groups of one.
+        """
+        existing = dist.distributed_c10d._world.pg_names
+        most = len(existing)
+        for axis in axes:
+            counts = [0] * self.ranks.shape[axis]
+            dist.all_gather_object(counts, most, group=self.peers((axis,)).group)
+            most = max(most, *counts)
+        while len(existing) < most:
+            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+        return dist.new_group(ranks, use_local_synchronization=True)
 
 
 @dataclasses.dataclass(frozen=True)
