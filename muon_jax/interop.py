@@ -209,8 +209,10 @@ def _number(counter: Any) -> int:
 def _on_host(x: Any) -> np.ndarray:
     if not isinstance(x, jax.Array):
         return np.asarray(x)
-    x = jax.device_put(x, may_alias=False)  # An array keeps its host copy for as long as it lives.
-    return np.asarray(x if x.is_fully_addressable else multihost_utils.process_allgather(x, True))
+    if not x.is_fully_addressable:
+        return multihost_utils.process_allgather(x, tiled=True)
+    # An array keeps its host copy for as long as it lives, so read one that is about to die.
+    return np.asarray(jax.device_put(x, x.sharding, may_alias=False))
 
 
 def _placed(whole: np.ndarray, like: Any) -> Any:
@@ -219,7 +221,7 @@ def _placed(whole: np.ndarray, like: Any) -> Any:
     if isinstance(like, np.ndarray):
         return whole
     sharding = _sharding(like)
-    if sharding is None or not getattr(like, "committed", True):
+    if sharding is None or (sharding.num_devices == 1 and not getattr(like, "committed", True)):
         return jnp.asarray(whole)
     return jax.make_array_from_callback(whole.shape, sharding, lambda box: whole[box].copy())
 

@@ -98,16 +98,19 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
         transfer = Transfer(reader, _describe(optimizer, held), names)
         return (held, transfer), [f"a file at step {transfer.saved.step}"]
 
+    def restore(name: str, slot: str) -> None:
+        (param, route, options), whole = held[name], torch.from_numpy(transfer.read(name, slot))
+        if slot == WEIGHT:
+            param.copy_(state.like(whole, param, param.dtype, name))
+        else:
+            saved = {state.KEYS[slot]: whole, "step": transfer.step(name)}
+            optimizer.state[param] |= state.placed(saved, param, route, options)
+
     held, transfer = _agreed(_circles(optimizer, meshes), prepare)
-    for name, (param, route, options) in held.items():
-        optimizer.state.pop(param, None)
+    for name in held:
+        optimizer.state.pop(held[name].param, None)
         for slot in transfer.slots(name):
-            whole = torch.from_numpy(transfer.read(name, slot))
-            if slot == WEIGHT:
-                param.copy_(state.like(whole, param, param.dtype, name))
-            else:
-                saved = {state.KEYS[slot]: whole, "step": transfer.step(name)}
-                optimizer.state[param] |= state.placed(saved, param, route, options)
+            restore(name, slot)
     for group in optimizer.param_groups:
         group["skipped_steps"] = transfer.saved.skipped
     return transfer.saved.step
@@ -126,7 +129,8 @@ def _circles(optimizer: Muon, meshes: Meshes) -> list[agreement.Circle]:
 
 def _agreed(circles: list[agreement.Circle], prepare: Callable[[], tuple[_T, list[str]]]) -> _T:
     """Returns what `prepare` made, or raises on every rank if one fails or sees another run."""
-    error, lines = None, []
+    error = None
+    lines: list[str] = []
     try:
         made, lines = prepare()
     except (ValueError, OSError) as raised:

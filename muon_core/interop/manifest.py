@@ -50,7 +50,8 @@ def decode(
     try:
         described = json.loads(metadata[_RUN_KEY])
         check_choice("framework", described["framework"], (JAX, TORCH))
-        records = tuple(_decode_record(*item, tensors) for item in described["parameters"].items())
+        parameters = described["parameters"]
+        records = tuple(_decode_record(name, parameters[name], tensors) for name in parameters)
         counts = _count(described["skipped"]), _count(described["step"])
         run = Run(described["framework"], records, *counts)
         name_map = NameMap.of(

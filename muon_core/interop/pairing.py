@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from muon_core.errors import nearest
@@ -66,9 +66,9 @@ def pair(file: Run, model: Run, name_map: NameMap) -> tuple[list[Match], list[st
         problems += name_map.problems([record.name for record in in_jax])
         renamed = {record: name_map.rename(record.name) for record in in_jax}
     pairing = _Pairing([_items(runs[side], runs[1 - side], renamed) for side in SIDES])
-    for spell in (_exact, _standard, _loose):
-        pairing.pair_equals(spell)
+    pairing.pair_equals(_exact)
     for spell in (_standard, _loose):
+        pairing.pair_equals(spell)
         for side in SIDES:
             pairing.pair_stacks(side, spell)
     return pairing.matches, problems + pairing.problems + pairing.unpaired()
@@ -76,7 +76,7 @@ def pair(file: Run, model: Run, name_map: NameMap) -> tuple[list[Match], list[st
 
 def _items(run: Run, other: Run, renamed: dict[Record, Renamed]) -> list[Item]:
     """Makes an item of each parameter, or of each part of it that the other side keeps apart."""
-    fused = {_skeleton(r.name): r.parts for r in renamed.values() if r.parts > 1}
+    fused = {_standard(r.name): r.parts for r in renamed.values() if r.parts > 1}
     theirs = (renamed[r].name if r in renamed else r.name for r in other.records)
     keeps_heads_apart = not any(map(_FUSED_ATTENTION.fullmatch, theirs))
     items = []
@@ -84,7 +84,7 @@ def _items(run: Run, other: Run, renamed: dict[Record, Renamed]) -> list[Item]:
         if record in renamed:
             name, part, parts, axes = renamed[record]
             items.append(Item(record, (f"{name}#{part}" if parts > 1 else name,), axes=axes))
-        elif parts := fused.get(_skeleton(record.name), 0):
+        elif parts := max(fused.get(key, 0) for _, key in _unnumbered(_standard(record.name))):
             items += [Item(record, (f"{record.name}#{part}",), part) for part in range(parts)]
         elif keeps_heads_apart and (match := _FUSED_ATTENTION.fullmatch(record.name)):
             for part, word in enumerate(("query", "key", "value")):
@@ -109,16 +109,19 @@ def _standard(name: str) -> Key:
 
 def _loose(name: str) -> Key:
     """Also drops the "layers" that JAX's sequences add, and spells q_proj as query."""
-    key = _standard(name)
-    return tuple(
-        _PROJECTIONS.get(word, word) if isinstance(word, str) else word
-        for word, following in itertools.zip_longest(key, key[1:])
-        if not (word == "layers" and isinstance(following, int))
-    )
+    return tuple(_PROJECTIONS.get(str(word), word) for word in _standard(name) if word != "layers")
 
 
-def _skeleton(name: str) -> Key:
-    return tuple(word for word in _standard(name) if not isinstance(word, int))
+def _unnumbered(key: Key) -> Iterator[tuple[tuple[int, ...], Key]]:
+    """Yields each choice of numbers to leave out, by their places, and what is left of the key."""
+    numbers = [i for i, word in enumerate(key) if isinstance(word, int)]
+    for count in range(len(numbers) + 1):
+        for places in itertools.combinations(numbers, count):
+            yield places, tuple(word for i, word in enumerate(key) if i not in places)
+
+
+def _list_name(key: Key) -> Key:
+    return tuple(word for word in key if isinstance(word, str) and word != "layers")
 
 
 class _Pairing:
@@ -148,10 +151,8 @@ class _Pairing:
         """Pairs each item of `side` with those whose names differ from it by layer numbers."""
         families: dict[Key, dict[tuple[int, ...], list[tuple[Key, Item]]]] = {}
         for key, items in self._by_key(1 - side, spell).items():
-            numbers = [i for i, word in enumerate(key) if isinstance(word, int)]
-            for count in range(1, len(numbers) + 1):
-                for places in itertools.combinations(numbers, count):
-                    rest = tuple(word for i, word in enumerate(key) if i not in places)
+            for places, rest in _unnumbered(key):
+                if places:
                     family = families.setdefault(rest, {}).setdefault(places, [])
                     family += [(key, item) for item in items]
         for key, items in self._by_key(side, spell).items():
@@ -167,8 +168,7 @@ class _Pairing:
             elif others or not len(family) == len(partners) == len(set(members)):
                 self._refuse(side, items[0], members)
             else:
-                first = family[0][0]
-                lists = tuple(tuple(w for w in first[:i] if isinstance(w, str)) for i in places)
+                lists = tuple(_list_name(family[0][0][:place]) for place in places)
                 self._accept(Match(side, items[0], partners, lists))
 
     def unpaired(self) -> list[str]:

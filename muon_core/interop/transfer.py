@@ -127,7 +127,7 @@ def _dtype_problems(link: Link, reader: Reader) -> Iterator[str]:
         values = reader.read(theirs, WEIGHT, link.source.box)
         if np.array_equal(values, values.astype(ours.dtype)):
             return
-    yield f"{theirs.name!r} has dtype {theirs.dtype}, which {ours.dtype} in {ours.name!r} cannot hold"
+    yield f"{ours.name!r} has dtype {ours.dtype}, which cannot hold the file's {theirs.dtype}"
 
 
 def _matrices(record: Record) -> str:
