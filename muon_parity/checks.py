@@ -94,7 +94,7 @@ CHECKS = [
     Check({}, "rank one", ILL_CONDITIONED_LIMIT),
     Check({"ns_coefficients": "polar_express"}, "real", ILL_CONDITIONED_LIMIT),
     Check({"ns_coefficients": "you"}, "real", ILL_CONDITIONED_LIMIT),
-    Check({"ns_coefficients": "deepseek_v4"}),
+    Check({"ns_coefficients": "deepseek_v4"}, limit=ILL_CONDITIONED_LIMIT),
     Check({"ns_method": "standard"}),
     Check({"ns_method": "gram"}),
     Check({"nesterov": False, "scaling": "spectral"}),

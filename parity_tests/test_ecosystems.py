@@ -11,7 +11,7 @@ import muon_jax
 import muon_torch
 from muon_parity.oracle import as_float64
 from muon_parity.problem import Problem
-from parity_tests.support import GAUSSIAN, assert_close
+from parity_tests.support import GAUSSIAN, assert_close, slow
 
 MATRICES = Problem.random({"square": (16, 16), "wide": (16, 40), "tall": (40, 16)}, steps=20)
 VECTORS = Problem.random({"table": (10, 4), "offset": (7,)}, steps=20)
@@ -44,7 +44,7 @@ def torch_updates(optimizer_class, problem, **options):
     ("ours", "theirs"),
     [
         ({"scaling": "original"}, {}),
-        ({"ns_coefficients": "you"}, {"ns_coeffs": "dion", "consistent_rms": 0.2}),
+        slow({"ns_coefficients": "you"}, {"ns_coeffs": "dion", "consistent_rms": 0.2}),
     ],
     ids=["original", "you"],
 )

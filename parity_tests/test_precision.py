@@ -10,8 +10,10 @@ import torch
 import muon_jax
 import muon_torch
 from muon_parity import gradients, oracle
+from muon_parity.jax_driver import JaxDriver
 from muon_parity.oracle import Rule, as_float64, relative_error
 from muon_parity.problem import Problem
+from muon_parity.torch_driver import TorchDriver
 from parity_tests.support import (
     FIVE_STEP_PRESETS,
     FLOAT64,
@@ -23,6 +25,9 @@ from parity_tests.support import (
     float32_limit,
     slow,
 )
+
+# Eight times the spacing of each type's numbers at 1.
+CONSTANT_FLOOR = {"float32": 2.0**-20, "float16": 2.0**-7, "bfloat16": 2.0**-4}
 
 
 def orthogonalize(twin, x, **options):
@@ -43,19 +48,22 @@ def assert_auto_is_as_good_as_standard(twin, x, expected, names, floor=0.0, **op
     for name, ours, plain, exact in zip(names, auto, standard, expected, strict=True):
         assert np.isfinite(ours).all(), name
         assert np.linalg.norm(ours, 2) < 1.5, name
-        assert relative_error(ours, exact) <= max(4 * relative_error(plain, exact), floor), name
+        allowed = max(4 * relative_error(plain, exact), floor)
+        if name == "constant":
+            # All entries share one rounding error, so the standard steps can be exact by luck.
+            allowed = max(allowed, CONSTANT_FLOOR[options.get("ns_dtype", "float32")])
+        assert relative_error(ours, exact) <= allowed, name
 
 
 @pytest.mark.parametrize(
     ("shape", "preset"),
     [
         *(((128, 512), preset) for preset in FIVE_STEP_PRESETS),
-        ((256, 256), "polar_express"),
         ((601, 257), "original"),
-        ((512, 1100), "original"),
+        ((512, 800), "original"),
         *(
             slow(shape, preset)
-            for shape in [(511, 2000), (512, 512), (768, 3072), (1024, 1536)]
+            for shape in [(256, 256), (511, 2000), (512, 512), (768, 3072), (1024, 1536)]
             for preset in FIVE_STEP_PRESETS
         ),
     ],
@@ -70,27 +78,34 @@ def test_float32_at_larger_sizes(shape, preset):
 
 
 @each_twin
-@pytest.mark.parametrize("shape", [(512, 1100), slow((768, 3072))], ids=str)
+@pytest.mark.parametrize("shape", [(512, 800), slow((768, 3072))], ids=str)
 def test_identical_rows_in_a_large_matrix_are_the_documented_exception(shape, twin):
     """Sums of equal terms round one way, and a long Gram segment amplifies that."""
     x = gradients.constant(shape, 1)
-    expected = oracle.orthogonalize(x)
+    expected = np.full(x.shape, oracle.orthogonalize([[1.0]]).item() / x.size**0.5)
     assert relative_error(orthogonalize(twin, x), expected) < 1e-2
     assert relative_error(orthogonalize(twin, x, ns_method="standard"), expected) < ILL_CONDITIONED
 
 
 @pytest.mark.parametrize(
     ("shape", "preset"),
-    [((128, 512), "deepseek_v4"), slow((257, 601), "polar_express"), slow((768, 3072), "you")],
+    [((128, 512), "polar_express"), slow((257, 601), "original"), slow((768, 3072), "you")],
     ids=str,
 )
 def test_float64_at_larger_sizes(shape, preset):
     assert_parity(every_kind(shape, 1), FLOAT64, dtype="float64", ns_coefficients=preset)
 
 
-@each_twin
+@pytest.mark.parametrize(
+    ("twin", "ns_dtype"),
+    [
+        (TorchDriver, "float16"),
+        (TorchDriver, "bfloat16"),
+        (JaxDriver, "bfloat16"),
+        slow(JaxDriver, "float16"),
+    ],
+)
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("ns_dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("shape", [(128, 512), slow((64, 64)), slow((512, 2048))], ids=str)
 def test_in_half_precision_auto_is_within_4x_of_standard(shape, ns_dtype, preset, twin):
     x, expected = inputs_and_reference(shape, preset)

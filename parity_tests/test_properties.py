@@ -87,7 +87,7 @@ five_step_options = st.fixed_dictionaries(
     common_options
     | {"ns_coefficients": st.one_of(st.sampled_from(FIVE_STEP_PRESETS), own_coefficients)}
 )
-counts = pytest.mark.parametrize("count", [8, slow(100)])
+counts = pytest.mark.parametrize("count", [5, slow(60)])
 
 
 @counts

@@ -19,6 +19,7 @@ from muon_parity.problem import Problem
 from parity_tests.support import GAUSSIAN, TWINS, assert_close, each_twin
 
 WIDTH, HEADS, DIM, ROTARY = 10, 4, 3, 2
+ONE_STEP = {"ns_steps": 1}  # Compiles fastest, and clipping does not depend on the iteration.
 SEPARATE = {"query": "q", "key": "k"}
 
 
@@ -88,7 +89,7 @@ MULTI_HEAD = KINDS["multi-head"]
 def clipping(twin, problem, keywords, threshold=100.0, glob="attn", **options):
     layer = twin.package.Attention(**{"heads": HEADS} | keywords)
     qk_clip = twin.package.QKClip({glob: layer}, threshold=threshold)
-    return twin(problem.params, options.pop("rules", problem.rules), qk_clip=qk_clip, **options)
+    return twin(problem.params, problem.rules, qk_clip=qk_clip, **ONE_STEP | options)
 
 
 @each_twin
@@ -114,7 +115,7 @@ def test_clipped_heads_peak_at_the_threshold_and_the_rest_keep_their_bits(name, 
 
 @pytest.mark.parametrize("name", ["grouped", "interleaved", "latent"])
 def test_clipping_follows_the_update_and_takes_the_maximum_over_micro_batches(name):
-    kind, options = KINDS[name], {"learning_rate": 0.1, "weight_decay": 0.1}
+    kind, options = KINDS[name], {"learning_rate": 0.1, "weight_decay": 0.1, **ONE_STEP}
     problem = Problem.random(kind.shapes(), steps=5)
     maxima = np.random.default_rng(0).uniform(0, 160, (5, 2, HEADS)).astype(np.float32)
     optimizers = [clipping(twin, problem, kind.keywords, **options) for twin in TWINS]
@@ -157,7 +158,7 @@ def test_layouts(layout, twin):
     max_logits = {"attn": maxima[0] if layer_axis is None else maxima}
 
     layer = oracle.Attention(HEADS, layer_axis=layer_axis or 0, **axes)
-    reference = Oracle(problem.params, problem.rules, 0.1, attention={"attn": layer})
+    reference = Oracle(problem.params, problem.rules, 0.1, attention={"attn": layer}, **ONE_STEP)
     driver = clipping(twin, problem, SEPARATE, learning_rate=0.1)
     updates = driver.step(problem.grads[0], max_logits)
     assert_close([updates], [reference.step(problem.grads[0], max_logits)], GAUSSIAN)

@@ -72,7 +72,7 @@ def test_without_the_option_the_bits_do_differ():
         *(slow({"ns_coefficients": preset}) for preset in PRESETS[1:]),
         slow({"ns_coefficients": (1.5, -0.5, 0.0), "ns_steps": 7, "ns_method": "gram"}),
         {"nesterov": False, "scaling": "spectral", "learning_rate": 0.013, "ns_steps": 1},
-        {"cautious_weight_decay": True, "skip_nonfinite": True, "ns_steps": 1},
+        slow({"cautious_weight_decay": True, "skip_nonfinite": True, "ns_method": "standard"}),
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )

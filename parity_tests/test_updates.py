@@ -56,15 +56,21 @@ def test_float64_on_every_kind_of_gradient(preset):
     assert_parity(every_kind((24, 80), 3), FLOAT64, dtype="float64", ns_coefficients=preset)
 
 
-@pytest.mark.parametrize("method", ["auto", "standard", slow("gram")])
+@pytest.mark.parametrize("method", ["auto", slow("standard"), slow("gram")])
 @pytest.mark.parametrize("preset", FIVE_STEP_PRESETS)
 def test_float32_on_every_kind_of_gradient(preset, method):
     assert_parity(every_kind((96, 32), 4), float32_limit, ns_coefficients=preset, ns_method=method)
 
 
+def test_the_standard_method():
+    assert_parity(every_kind((96, 32), 4), float32_limit, ns_method="standard")
+
+
 @pytest.mark.parametrize("scaling", oracle.SCALINGS)
 def test_scalings(scaling):
-    assert_parity(Problem.random({"wide": (4, 12), "tall": (12, 4)}), GAUSSIAN, scaling=scaling)
+    assert_parity(
+        Problem.random({"wide": (4, 12), "tall": (12, 4)}), GAUSSIAN, scaling=scaling, ns_steps=2
+    )
 
 
 @pytest.mark.parametrize("adam_rate", [0.03, cosine_rates(6, 0.5)], ids=["constant", "schedule"])

@@ -30,7 +30,9 @@ VARIANTS = {
 DECAY = {"weight_decay": 0.3, "adam_weight_decay": 0.2}
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", ["normuon", "cautious", slow("aol"), slow("schatten"), "together"]
+)
 def test_variants_in_float64(variant):
     problem = Problem.random(SHAPES, RULES, kind="real", steps=20)
     options = {"learning_rate": cosine_rates(20), **DECAY}
