@@ -22,6 +22,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--layout", action="append", choices=counts.LAYOUTS, help="default: all")
+    parser.add_argument("--optimizer", action="append", choices=counts.OPTIMIZERS, help="the same")
     parser.add_argument("--layers", type=int, help="default: 32, or 4 with --time")
     parser.add_argument("--time", action="store_true", help="time real ranks; count nothing")
     parser.add_argument("--width", type=int, default=256, help="of the timed model")
@@ -31,7 +32,8 @@ def main() -> None:
     if args.time:
         timing.run(llama(args.layers or 4, args.width, hidden=args.width * 7 // 2), args.rounds)
         return
-    for line in counts.table(args.layout or list(counts.LAYOUTS), args.layers or 32):
+    optimizers, layouts = args.optimizer or counts.OPTIMIZERS, args.layout or list(counts.LAYOUTS)
+    for line in counts.table(optimizers, layouts, args.layers or 32):
         print(line, flush=True)
     print(f"\n{counts.planning()}")
 

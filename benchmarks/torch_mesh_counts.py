@@ -26,6 +26,7 @@ LAYOUTS: dict[str, Layout] = {
     "HSDP 8 x 8": {"replicate": 8, "shard": 8},
     "FSDP 8 x TP 8": {"shard": 8, "tp": 8},
 }
+OPTIMIZERS = (peers.OURS, "torch.optim.Muon", "DistMuon")
 _WIRE_BYTES = 2  # bfloat16
 
 
@@ -63,18 +64,17 @@ def count_ranks(name: str, shapes: Shapes, layout: Layout, ranks: Sequence[int])
         return [pool.apply(count_rank, (name, shapes, layout, rank)) for rank in ranks]
 
 
-def table(layouts: Sequence[str], layers: int) -> Iterator[str]:
+def table(optimizers: Sequence[str], layouts: Sequence[str], layers: int) -> Iterator[str]:
     """Yields the lines of a Markdown table for Llama-3-8B's blocks."""
-    shapes, deeper = llama3_8b(layers), llama3_8b(2 * layers)
     yield (
         "| layout | optimizer | busiest rank, TFLOP | x even share | all ranks / one device "
         f"| collectives | mean payload, GB | x shard | extra GB, {layers} / {2 * layers} layers |"
     )
     yield "|---|---|--:|--:|--:|--:|--:|--:|--:|"
     for label in layouts:
-        for name in (peers.OURS, "torch.optim.Muon", "DistMuon"):
+        for name in optimizers:
             try:
-                cells = _cells(name, shapes, deeper, LAYOUTS[label])
+                cells = _cells(name, layers, LAYOUTS[label])
             except (ImportError, NotImplementedError, ValueError) as error:
                 if name == peers.OURS:
                     raise
@@ -82,20 +82,27 @@ def table(layouts: Sequence[str], layers: int) -> Iterator[str]:
             yield "| " + " | ".join([label, name, *cells]) + " |"
 
 
-def _cells(name: str, shapes: Shapes, deeper: Shapes, layout: Layout) -> list[str]:
-    ranks = math.prod(layout.values())
-    # With torch.optim.Muon all ranks run one program on equal shards, so one stands for all.
-    counts = count_ranks(name, shapes, layout, [0] if name == "torch.optim.Muon" else range(ranks))
+def _distinct_ranks(name: str, layout: Layout) -> range:
+    """Returns ranks that stand for all, since simulating one takes a second or more."""
+    if name == "torch.optim.Muon":  # All ranks run one program on equal shards.
+        return range(1)
+    repeats = layout.get("replicate", 1) if name == "DistMuon" else 1
+    return range(math.prod(layout.values()) // repeats)
+
+
+def _cells(name: str, layers: int, layout: Layout) -> list[str]:
+    shapes, ranks = llama3_8b(layers), math.prod(layout.values())
+    counts = count_ranks(name, shapes, layout, _distinct_ranks(name, layout))
     hungriest = max(range(len(counts)), key=lambda rank: counts[rank].extra_bytes)
-    (deep,) = count_ranks(name, deeper, layout, [hungriest])
-    (alone,) = count_ranks(name, shapes, {"shard": 1}, [0])
+    (deep,) = count_ranks(name, llama3_8b(2 * layers), layout, [hungriest])
+    alone = layers * count_ranks(name, llama3_8b(1), {"shard": 1}, [0])[0].flops
     busiest = max(count.flops for count in counts)
     payload = statistics.mean(count.payload for count in counts)
     shard = _WIRE_BYTES * sum(map(math.prod, shapes.values())) * layout.get("replicate", 1) / ranks
     return [
         f"{busiest / 1e12:.1f}",
-        f"{busiest * ranks / alone.flops:.3f}",
-        f"{statistics.mean(count.flops for count in counts) * ranks / alone.flops:.3f}",
+        f"{busiest * ranks / alone:.3f}",
+        f"{statistics.mean(count.flops for count in counts) * ranks / alone:.3f}",
         f"{max(count.collectives for count in counts)}",
         f"{payload / 1e9:.2f}",
         f"{payload / shard:.2f}",

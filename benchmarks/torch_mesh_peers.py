@@ -27,7 +27,7 @@ def installed_modules() -> list[str]:
 
 
 def sharded_parameters(shapes: Shapes, mesh: DeviceMesh, device: str) -> Params:
-    """Returns float32 weights with gradients, over mesh axes named replicate, shard and tp."""
+    """Returns float32 weights and unset gradients, over mesh axes named replicate, shard and tp."""
     axes = mesh.mesh_dim_names or ()
     weights = nn.ParameterList()
     for name, shape in shapes.items():
@@ -41,7 +41,6 @@ def sharded_parameters(shapes: Shapes, mesh: DeviceMesh, device: str) -> Params:
     params = dict(zip(shapes, holder.parameters(), strict=True))
     for param in params.values():
         param.grad = torch.empty_like(param)
-        param.grad.to_local().normal_()  # type: ignore[attr-defined]
     return params
 
 
@@ -95,5 +94,4 @@ BUILDERS: dict[str, Callable[[Params], torch.optim.Optimizer]] = {
     OURS: ours,
     "torch.optim.Muon": builtin,
     "DistMuon": dist_muon,
-    "muon-fsdp2": muon_fsdp2,
 }

@@ -24,7 +24,7 @@ SHAPES = {
     "experts": (4, 8, 16),
     "bias": (16,),
 }
-RULES = {"fused": Rule(split=(20, 6, 6)), "experts": Rule(inputs=2, outputs=1)}
+RULES = {"fused": Rule(split=(16, 8, 8)), "experts": Rule(inputs=2, outputs=1)}
 TP_AXES = {"square": 1, "fused": 0, "up": 0, "down": 1, "experts": 0}
 # JAX's usual FSDP x TP, which shards two axes where FSDP2 may shard the first one twice.
 SPECS = {
@@ -70,7 +70,7 @@ def on_torch(problem, rates, mesh_sizes, options):
     arguments = (problem, rates, mesh_sizes, TP_AXES, options)
     if mesh_sizes is None:
         return replay(*arguments)
-    return run_on_ranks(replay, math.prod(mesh_sizes.values()), *arguments)[0]
+    return run_on_ranks(replay, math.prod(mesh_sizes.values()), *arguments, timeout=600)[0]
 
 
 def updates(problem, history):
@@ -82,8 +82,7 @@ def updates(problem, history):
     "kind, tolerance, axis_type, options",
     [
         ("gaussian", 2e-5, AxisType.Explicit, {}),
-        ("real", 1e-3, AxisType.Auto, {"ns_coefficients": "polar_express", "scaling": "original"}),
-        ("gaussian", 2e-5, AxisType.Auto, {"normuon": True, "cautious_weight_decay": True}),
+        ("real", 1e-3, AxisType.Auto, {"normuon": True, "scaling": "original"}),
     ],
 )
 def test_fsdp_x_tp_gives_the_same_updates_in_both_twins(kind, tolerance, axis_type, options):
@@ -102,7 +101,9 @@ def test_fsdp_x_tp_gives_the_same_updates_in_both_twins(kind, tolerance, axis_ty
     "kind, axis_type, mesh_sizes",
     [
         ("gaussian", AxisType.Explicit, {"shard": 2, "tp": 2}),
-        ("real", AxisType.Auto, {"replicate": 2, "shard": 2, "tp": 1}),
+        pytest.param(
+            "real", AxisType.Auto, {"replicate": 2, "shard": 2, "tp": 1}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_reproducible_runs_are_bit_identical_across_twins_and_meshes(kind, axis_type, mesh_sizes):

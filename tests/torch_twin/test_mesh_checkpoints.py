@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as dcp_state
+from torch.distributed.tensor import Shard
 
 from muon_parity.oracle import relative_error
-from tests.torch_twin.layouts import fsdp, transformer_trial
+from tests.torch_twin.layouts import fsdp, fsdp_columns, fsdp_over, mesh, placed, transformer_trial
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.test_mesh_layouts import split_transformer_trial
 from tests.torch_twin.test_state import through_a_file
@@ -26,12 +27,10 @@ def training_state(trial, **options):
 
 
 def restore(trial, state, **options):
-    dcp_state.set_state_dict(
-        trial.wrapped,
-        trial.optimizer,
-        model_state_dict=state["model"],
-        optim_state_dict=state["optimizer"],
-        options=dcp_state.StateDictOptions(**options),
+    options = dcp_state.StateDictOptions(**options)
+    dcp_state.set_model_state_dict(trial.wrapped, state["model"], options=options)
+    dcp_state.set_optimizer_state_dict(
+        trial.wrapped, trial.optimizer, state["optimizer"], options=options
     )
 
 
@@ -73,7 +72,6 @@ def _resume(name, folder, options):
     [
         (("shard=2,tp=2", 4), [("shard=3", 3), ("ddp", 2)], MIXED_PRECISION),
         (("ddp", 2), [("tp=2", 2)], {"normuon": True}),
-        (("pp=2,shard=1", 2), [], {}),
         pytest.param(
             ("replicate=2,shard=2,tp=2", 8),
             [("replicate=2,shard=2", 4), ("shard=4,tp=2", 8)],
@@ -88,6 +86,27 @@ def test_a_distributed_checkpoint_reshards(source, targets, options, tmp_path):
     for name, ranks in targets:
         assert_close(run_on_ranks(_resume, ranks, name, tmp_path, options)[0], expected)
     assert_close(_resume("plain", tmp_path, options), expected)
+
+
+def _pipeline_stages(name, folder):
+    # Unflattened, the stages' lists of parameters would collide under one key.
+    trial, flat = (
+        transformer_trial(name, skip_nonfinite=True),
+        {"flatten_optimizer_state_dict": True},
+    )
+    if folder.exists():
+        load(trial, folder, steps=2, **flat)
+    else:
+        trial.advance(2).model.blocks[str(dist.get_rank())].up.weight.grad /= dist.get_rank()
+        trial.optimizer.step()
+        dcp.save(training_state(trial, **flat), checkpoint_id=folder)
+    assert trial.optimizer.skipped_steps == 1
+    return movement(trial)
+
+
+def test_pipeline_stages_resume_on_one_device(tmp_path):
+    expected = run_on_ranks(_pipeline_stages, 2, "pp=2,shard=1", tmp_path / "saved")[0]
+    assert_close(_pipeline_stages("plain", tmp_path / "saved"), expected)
 
 
 def _unused_and_empty(folder):
@@ -172,14 +191,14 @@ def test_sharded_flattened_and_full_state_dicts():
     run_on_ranks(_other_formats, 2)
 
 
-def _foreign_layout():
-    saved = transformer_trial("columns").advance(1).optimizer.state_dict()
-    trial = transformer_trial("shard=2").run(1)
-    before = snapshot(trial.optimizer)
-    with pytest.raises(ValueError, match="q_proj"):
-        trial.optimizer.load_state_dict(saved)
-    assert_identical(snapshot(trial.optimizer), before)
+def _other_layouts():
+    world = mesh(shard=4, tp=2)
+    strided = fsdp_over(placed(world["tp"], Shard(0)), world["shard"])
+    for source, target in ((strided, None), (None, strided), (strided, fsdp_columns)):
+        first, second = (Trial(bag(w=(9, 8), v=(3, 8)), shard=s) for s in (source, target))
+        second.optimizer.load_state_dict(first.advance(1).optimizer.state_dict())
+        np.testing.assert_equal(second.state("momentum_buffer"), first.state("momentum_buffer"))
 
 
-def test_shards_of_another_layout_are_refused():
-    run_on_ranks(_foreign_layout, 2)
+def test_a_state_dict_of_another_layout_is_resharded_even_if_uneven():
+    run_on_ranks(_other_layouts, 8)

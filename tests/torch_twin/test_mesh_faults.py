@@ -102,6 +102,24 @@ def test_gradients_and_maxima(scenario):
     run_on_ranks(scenario, 2, timeout=60)
 
 
+def _fault_on_a_submesh():
+    # Ranks outside the submesh must hear of it too, or they would wait in the exchange.
+    def shard(model):
+        grid = mesh(shard=2, tp=2)
+        placed(grid, Shard(0), Shard(1))(model["wide"])
+        placed(grid["tp"], Replicate())(model["narrow"])
+
+    trial = Trial(nn.ModuleDict({"wide": bag(w=(8, 6)), "narrow": bag(bias=(8,))}), shard=shard)
+    for _ in range(2):
+        trial.assign(trial.gradients() | ({"narrow.bias": None} if dist.get_rank() == 3 else {}))
+        assert_refused(trial.optimizer, "narrow.bias" if dist.get_rank() > 1 else "no gradient")
+        trial.run(1)
+
+
+def test_a_fault_on_a_submesh_stops_every_rank():
+    run_on_ranks(_fault_on_a_submesh, 4, timeout=60)
+
+
 def _disagree(shapes=SHAPES, options=()):
     odd = dist.get_rank() == 1
     for sharded in (True, False):

@@ -190,9 +190,9 @@ def _several_meshes():
     backwards = DeviceMesh("cpu", [[0, 2], [1, 3]])
     shards = {
         "line": placed(mesh(shard=4), Shard(0)),
-        "grid": placed(grid, Shard(1), Shard(0)),
+        "grid": placed(grid, Shard(-1), Shard(0)),
         "row": placed(grid["tp"], Shard(0)),
-        "column": placed(grid["shard"], Shard(1)),
+        "column": placed(grid["shard"], Shard(-1)),
         "transposed": placed(backwards, Shard(0), Shard(0)),
         "copies": placed(grid, Replicate(), Replicate()),
         "plain": lambda module: None,
