@@ -49,8 +49,8 @@ def role(name: str, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
     """Says why the name keeps a parameter from Muon, if it does. `shapes` is the whole model."""
     *path, leaf = (word for word in re.split("[./]", name) if word not in _WRAPPERS or word == name)
     words = [snake_case(word) for word in path if not word.isdigit()]
-    if leaf == "b" and child(parent(name), "w") in shapes:  # Haiku's spelling.
-        return BIAS
+    if leaf == "b" and len(shapes[name]) < len(shapes.get(child(parent(name), "w"), ())):
+        return BIAS  # Haiku's spelling.
     if leaf not in _WEIGHTS:
         words.append(snake_case(leaf))
     if not words:
