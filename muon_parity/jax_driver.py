@@ -45,9 +45,9 @@ class JaxDriver:
         if "adam_learning_rate" in options:
             options["adam_learning_rate"] = _schedule(options["adam_learning_rate"])
         self.dtype, self._x64 = dtype, x64 or dtype == "float64"
-        self.transformation = muon_jax.muon(_schedule(learning_rate), **options)
         self._advance = jax.jit(self._update_and_apply) if jit else self._update_and_apply
         with jax.enable_x64(self._x64):
+            self.transformation = muon_jax.muon(_schedule(learning_rate), **options)
             self.weights = self._tree(params)
             self.state = self.transformation.init(self.weights)
 

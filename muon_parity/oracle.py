@@ -110,7 +110,7 @@ def orthogonalize(
     if preconditioning == "aol":
         x /= np.sqrt(np.maximum(np.abs(x @ x.T).sum(axis=1, keepdims=True), eps))
     elif preconditioning == "schatten":
-        x /= math.sqrt(max(np.linalg.norm(x @ x.T), eps))
+        x /= np.sqrt(np.maximum(np.linalg.norm(x @ x.T), eps))
     elif preconditioning != "frobenius":
         raise ValueError(f"Unknown preconditioning {preconditioning!r}.")
     u, s, vt = np.linalg.svd(x, full_matrices=False)

@@ -41,6 +41,11 @@ def test_every_check_passes_for_the_torch_twin(capsys):
     assert f"{len(checks.CHECKS)} of {len(checks.CHECKS)} checks passed" in capsys.readouterr().out
 
 
+def test_float64_checks_need_no_global_x64(monkeypatch):
+    monkeypatch.setattr(cli, "CHECKS", [Check({"dtype": "float64", "ns_steps": 1}, limit=1e-10)])
+    assert cli.main([*SMALL, "--only", "jax"]) == 0
+
+
 @pytest.mark.slow
 def test_the_command_with_its_defaults():
     output = subprocess.check_output([sys.executable, "-m", "muon_parity.cli"], text=True)
