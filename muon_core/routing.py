@@ -204,28 +204,39 @@ def _undecided(params: Sequence[Param]) -> ValueError:
     for param in params:
         key = param.name.replace("[", "[[]")
         lines.append(f"    # {param.name} has shape {param.shape}")
-        lines += [f"    # {key!r}: {rule!r},  # {what}" for rule, what in _readings(param)]
+        for matrix, what in _readings(param):
+            ((count, rows, columns),) = View.of(param.name, param.shape, matrix).matrices
+            lines.append(f"    # {key!r}: {matrix!r},  # {count} of {rows} x {columns}: {what}")
+        lines.append(f"    # {key!r}: {ADAMW!r},  # no matrix")
     return ValueError(
         "Names and shapes cannot tell which axes of these parameters are matrices. Uncomment one "
         "rule for each, or write your own:\n\nrules = {\n" + "\n".join(lines) + "\n}"
     )
 
 
-def _readings(param: Param) -> list[tuple[Matrix | str, str]]:
+def _readings(param: Param) -> list[tuple[Matrix, str]]:
     """Lists what a parameter of three or more axes is likely to be."""
     last = len(param.shape) - 1
-    readings: list[tuple[Matrix | str, str]]
-    if param.inputs_first:
-        readings = [
-            (Matrix(last - 1, last), "scanned layers or experts, stacked in front"),
-            (Matrix(0, last), "layers scanned on axis 1"),
-            (Matrix(tuple(range(last)), last), "a convolution, or attention's output"),
-            (Matrix(0, tuple(range(1, last + 1))), "attention's query, key or value"),
-        ]
-    else:
-        readings = [
+    after_first, before_last = tuple(range(1, last + 1)), tuple(range(last))
+    if not param.inputs_first:
+        return [
             (Matrix(last, last - 1), "experts or layers, each (out, in)"),
             (Matrix(last - 1, last), "experts or layers, each (in, out)"),
-            (Matrix(tuple(range(1, last + 1)), 0), "a convolution"),
+            (Matrix(after_first, 0), "a convolution"),
         ]
-    return [*readings, (ADAMW, "no matrix")]
+    readings = [(Matrix(last - 1, last), "dense layers or experts, stacked in front")]
+    if last == 2:
+        return [
+            *readings,
+            (Matrix(0, 2), "layers scanned on axis 1"),
+            (Matrix((0, 1), 2), "a convolution, or attention's output"),
+            (Matrix(0, (1, 2)), "attention's query, key or value"),
+        ]
+    readings.append((Matrix(before_last, last), "a convolution"))
+    for scan in 0, 1:
+        first, *rest = (axis for axis in range(last + 1) if axis != scan)
+        readings += [
+            (Matrix(first, tuple(rest)), f"query, key or value, scanned on axis {scan}"),
+            (Matrix((first, *rest[:-1]), last), f"attention output or convolution, on axis {scan}"),
+        ]
+    return readings

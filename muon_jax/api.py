@@ -185,14 +185,15 @@ def orthogonalize(
     return orthogonalize_leaves([wide], [leaf], options.eps, options.iteration())[0].astype(x.dtype)
 
 
-def explain(params: Any, rules: Rules | None = None) -> Explanation:
+def explain(params: Any, rules: Rules | None = None, *, strict_rules: bool = True) -> Explanation:
     """Shows how `muon` would route `params`: print the result to get a table.
 
     Args:
         params: A tree of arrays or of `jax.ShapeDtypeStruct`s, or an Equinox or NNX model.
         rules: As for `muon`.
+        strict_rules: As for `muon`.
     """
-    optimizer = Optimizer(DEFAULTS, Router.of(rules), Shardings(None), rates={})
+    optimizer = Optimizer(DEFAULTS, Router.of(rules, None, strict_rules), Shardings(None), rates={})
     params = _trainable(params)
     optimizer.router.check_globs([*tree.leaves(params)])
     platform = jax.default_backend()

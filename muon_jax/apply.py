@@ -23,9 +23,14 @@ def step(
     return -like(rate, direction) * total
 
 
-def current_master(master: jax.Array, param: jax.Array) -> jax.Array:
-    """Returns the master weights, corrected wherever something else has changed the parameter."""
-    return jnp.where(_rounded(master, param.dtype) == param, master, param.astype(master.dtype))
+def current_master(master: jax.Array, param: jax.Array, rate: Any) -> jax.Array:
+    """Returns the master weights, corrected wherever something else has changed the parameter.
+
+    A half-precision update can leave a weight near zero a small part of a step off. That is ours.
+    """
+    wide = param.astype(master.dtype)
+    ours = (_rounded(master, param.dtype) == param) | (abs(master - wide) <= like(rate, wide) / 16)
+    return jnp.where(ours, master, wide)
 
 
 def towards(master: jax.Array, param: jax.Array) -> jax.Array:

@@ -129,7 +129,7 @@ def _share(
         stack = jnp.concatenate([wire.encode(slabs[i], wire_dtype) for i in same])
         even = len(stack) - len(stack) % team.size
         if even:
-            results[kind].append(even_round(team, 0, stack[:even], functools.partial(work, [kind])))
+            results[kind].append(even_round(team, stack[:even], functools.partial(work, [kind])))
         if even < len(stack):
             left[kind] = stack[even:]
     if left:

@@ -127,8 +127,10 @@ class Shardings:
             sharding = getattr(leaf, "sharding", leaf)
             if isinstance(sharding, NamedSharding | PartitionSpec):
                 self._given[name] = sharding
-            elif sharding is None or len(getattr(sharding, "device_set", ())) == 1:
+            elif leaf is None:
                 self._given[name] = PartitionSpec()
+            elif sharding is None or len(getattr(sharding, "device_set", ())) == 1:
+                self._given[name] = None  # An array that is not placed yet tells us nothing.
             elif not callable(leaf):  # A whole Equinox model has functions among its leaves.
                 wanted = "a NamedSharding, a PartitionSpec or a sharded array"
                 raise bad_value(f"param_shardings[{name!r}]", leaf, wanted)
@@ -228,6 +230,12 @@ def _check_manual(name: str, arrays: Sequence[Any], layout: Layout, given: bool)
             "PartitionSpec() if they are replicated."
         )
     sharded = layout.along(range(len(layout.axes)))
+    split = {axis for axis in sharded if axis in layout.manual and layout.size([axis]) > 1}
+    if tracked and (whole := sorted(split.difference(*map(varying_axes, arrays)))):
+        raise ValueError(
+            f"{name!r} is the same along the mesh axes {whole}, where param_shardings says that it "
+            "is sharded. Give the specs that your shard_map has for the parameters."
+        )
     for array in arrays:
         if stray := sorted(a for a in varying_axes(array) - set(sharded) if layout.size([a]) > 1):
             raise ValueError(

@@ -151,7 +151,7 @@ class Optimizer:
             )
         weight: Any
         if "master" in slots:
-            weight = apply.current_master(slots["master"], param)
+            weight = apply.current_master(slots["master"], param, rate)
         else:
             weight = None if param is None else jnp.asarray(param, direction.dtype)
         exactly = options.reproducible and is_muon

@@ -56,10 +56,10 @@ class Team:
         return lax.all_to_all(x, self.shards, 0, 0, tiled=True) if _size(self.shards) > 1 else x
 
 
-def even_round(team: Team, index: int, stack: jax.Array, work: Work) -> jax.Array:
+def even_round(team: Team, stack: jax.Array, work: Work) -> jax.Array:
     """Processes a stack whose slabs divide evenly among the team."""
     received = team.gather(stack.reshape(team.size, -1, *stack.shape[1:]))
-    return lax.collapse(team.scatter(work({index: received})[index]), 0, 2)
+    return lax.collapse(team.scatter(work({0: received})[0]), 0, 2)
 
 
 def mixed_round(

@@ -18,26 +18,31 @@ _UNDECIDED: Reading = None, None
 _ATTENTION = ("query", "key", "value", "out")
 
 
-def describe(name: str, shapes: Shapes, dtype: str, is_table: bool, trainable: bool) -> Param:
+def describe(name: str, shapes: Shapes, dtype: str, role: str | None, trainable: bool) -> Param:
     """Describes one parameter of the model that `shapes` holds."""
-    role = names.EMBEDDING if is_table else None
-    layout, layer = (IN_OUT, "embedding") if is_table else _read(name, shapes)
+    layout, layer = _read(name, shapes)
+    if role == names.EMBEDDING and len(shapes[name]) == 2:
+        layout = IN_OUT
     inputs_first = not _is_weight(name)
     return Param(name, shapes[name], dtype, layout, layer, role, inputs_first, trainable=trainable)
 
 
-def embedding_tables(model: Any) -> set[str]:
-    """Names the tables of Equinox's embeddings, whose paths look like any linear layer's."""
+def roles_by_type(model: Any) -> dict[str, str]:
+    """Finds Equinox's embeddings and norms, whose paths look like any linear layer's."""
 
-    def is_embedding(node: Any) -> bool:
-        return any(
-            kind.__name__ == "Embedding" and kind.__module__.startswith("equinox.")
-            for kind in type(node).__mro__
-        )
+    def role(node: Any) -> str | None:
+        kinds = [k.__name__ for k in type(node).__mro__ if k.__module__.startswith("equinox.nn")]
+        if "Embedding" in kinds:
+            return names.EMBEDDING
+        return names.GAIN if {"LayerNorm", "RMSNorm", "GroupNorm"} & {*kinds} else None
 
-    paths = jax.tree.leaves_with_path(model, is_leaf=is_embedding)
-    tables = [node.weight for _, node in paths if is_embedding(node)]
-    return {n for n, x in tree.arrays(model).items() if any(x is table for table in tables)}
+    def label(node: Any) -> Any:
+        return role(node) and jax.tree.map(lambda _: role(node), node)
+
+    labels = jax.tree.map(
+        label, model, is_leaf=lambda node: bool(role(node)) or tree.is_sparse(node)
+    )
+    return {name: found for name, found in tree.leaves(labels).items() if isinstance(found, str)}
 
 
 def _is_weight(name: str) -> bool:

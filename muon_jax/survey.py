@@ -44,10 +44,10 @@ def survey(
         layouts[name] = shardings.layout(name, dense) if dense else Layout(None, ((),) * x.ndim)
 
     shapes = {name: layouts[name].global_shape(x.shape) for name, x in arrays.items()}
-    tables = routing.embedding_tables(model)
+    roles = routing.roles_by_type(model)
     trained = arrays.keys() if grads is None else {*grads, *slots}
     params = [
-        routing.describe(name, shapes, x.dtype.name, name in tables, name in trained)
+        routing.describe(name, shapes, x.dtype.name, roles.get(name), name in trained)
         for name, x in arrays.items()
     ]
     routes = dict(zip(arrays, router.route(params, use_muon), strict=True))

@@ -37,7 +37,14 @@ class Roll(NamedTuple):
 
 def talking_device(group: Any, otherwise: torch.device) -> torch.device:
     """Prefers the CPU for small messages, where reading them does not stall an accelerator."""
-    return torch.device("cpu") if "cpu:" in dist.get_backend_config(group) else otherwise
+    if "cpu:" in (backends := dist.get_backend_config(group)):
+        return torch.device("cpu")
+    if otherwise.type == "cpu":
+        raise ValueError(
+            f"The parameters are on the CPU, but their process group has only {backends!r}. "
+            "Initialize it with backend='cpu:gloo,cuda:nccl'."
+        )
+    return otherwise
 
 
 def roll_call(

@@ -54,14 +54,15 @@ def orthogonalize(
     return state.like(result.reshape(x.shape), x, x.dtype, "x")
 
 
-def explain(model: Any, rules: Rules | None = None) -> Explanation:
+def explain(model: Any, rules: Rules | None = None, *, strict_rules: bool = True) -> Explanation:
     """Shows how `Muon` would route `model`: print the result to get a table.
 
     Args:
         model: Whatever `Muon` takes as its first argument.
         rules: As for `Muon`.
+        strict_rules: As for `Muon`.
     """
-    router = Router.of(rules)
+    router = Router.of(rules, None, strict_rules)
     routed = groups.route(groups.as_groups(model), router)
     routes = {param: route for group in routed for param, route in group.routes.items()}
     router.check_globs(groups.spellings(route.param for route in routes.values()))

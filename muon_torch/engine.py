@@ -107,6 +107,8 @@ class Engine:
                 self._read(request, max_logits) if ready else (set(), set(), {})
             )
         except ValueError:  # `_bind` meets it again, and tells the other ranks.
+            if any(circle.device.type != "cpu" for circle in self._circles):
+                raise  # They are not listening.
             ready, missing, fragile = False, set(), set()
         roll = agreement.roll_call(self._circles, not ready, missing, fragile)
         if roll.trouble:
@@ -184,6 +186,20 @@ class Engine:
             grids = (layout.grid if layout else None, meshes.replicas)
             places[route.param.name] = param.device, tuple(dict.fromkeys(filter(None, grids)))
         layers = find_layers(request.clip, [member.route for member in members], request.strict)
+        alone = [
+            t.name for layer in layers.values() for t in layer.targets if not places[t.name][1]
+        ]
+        if (
+            alone
+            and self._process_group is None
+            and dist.is_initialized()
+            and dist.get_world_size() > 1
+        ):
+            warnings.warn(
+                f"qk_clip sees only this rank's maxima for {alone[0]!r}. If other ranks hold "
+                "replicas, they will drift apart: give Muon the DDP module or process_group.",
+                stacklevel=2,
+            )
         return Clipper(layers, request.clip.threshold, places)
 
 

@@ -83,9 +83,8 @@ class _Pipeline:
         """Starts sending our shard of each slab to its owner in our replica."""
         theirs, mine = self._runs(bucket, self._team.replicas.me), self._mine(bucket)
         sent = self._buffer([[self._encoded(run, None) for run in runs] for runs in theirs])
-        for run, out in zip((run for runs in theirs for run in runs), sent.pieces(), strict=True):
-            if out.numel():
-                wire.encode(momentum.look_ahead(_piece(self._entries, run)), out)
+        pieces = (_piece(self._entries, run) for runs in theirs for run in runs)
+        wire.encode(map(momentum.look_ahead, pieces), sent.pieces())
         return self._all_to_all(
             sent, [[self._encoded(run, s) for run in mine] for s in self._order]
         )
@@ -98,9 +97,7 @@ class _Pipeline:
             shape = run.stop - run.start, *entry.route.matrix_view.slab.shape
             tasks.append(owner.Task(entry, run, entry.param.new_empty(shape, dtype=entry.dtype)))
         places = [task.slabs[self._box(task.run, s)] for s in self._order for task in tasks]
-        for piece, place in zip(received.pieces(), places, strict=True):
-            if place.numel():
-                wire.decode(piece, place)
+        wire.decode(received.pieces(), places)
         return owner.directions(tasks)
 
     def _scatter(self, bucket: Bucket, directions: list[torch.Tensor]) -> _Flight:
@@ -108,8 +105,7 @@ class _Pipeline:
         pairs = list(zip(self._mine(bucket), directions, strict=True))
         shards = [[x[self._box(run, s)] for run, x in pairs] for s in self._order]
         sent = self._buffer([[tuple(x.shape) for x in pieces] for pieces in shards])
-        for out, x in zip(sent.pieces(), (x for pieces in shards for x in pieces), strict=True):
-            out.copy_(x)
+        wire.copy([x for pieces in shards for x in pieces], sent.pieces())
         return self._all_to_all(sent, self._local_shapes(bucket, self._team.replicas.me))
 
     def _spread(self, bucket: Bucket, ours: wire.Buffer) -> None:

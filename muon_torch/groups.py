@@ -62,7 +62,11 @@ def route(groups: Iterable[Group], router: Router, first: int = 0) -> list[Route
         params = routing.describe(source, first)
         first += len(params)
         own = _own_router(group, router, params.values())
-        routes = own.route([*params.values()], _use_muon(group, own, params.values()))
+        if (use_muon := group.get("use_muon")) is None:
+            own = _with_bare_matrices(own, params.values())
+        else:
+            check_flag("use_muon", use_muon)
+        routes = own.route([*params.values()], use_muon)
         routed.append(Routed(group, dict(zip(params, routes, strict=True))))
         for tensor, found in routed[-1].routes.items():
             if found.rule != FROZEN:
@@ -117,6 +121,20 @@ def options(group: Group) -> Options:
     return Options(**found)
 
 
+def check_unused_keys(group: Group) -> None:
+    """Raises for a key that was put into a group later, and that would silently do nothing."""
+    for key, instead in (
+        ("adam_lr", "lr"),
+        ("adam_weight_decay", "weight_decay"),
+        ("betas", "adam_b1"),
+    ):
+        if key in group:
+            raise ValueError(
+                f"{key}={group[key]!r} has no effect in param_groups. Delete it, and set {instead} "
+                "in the group that has use_muon=False."
+            )
+
+
 def plain(keywords: Group) -> Group:
     """Validates options and rates, and returns them as data that `weights_only=True` can load."""
     rates = {name: keywords[name] for name in ("lr", "adam_lr")}
@@ -138,10 +156,8 @@ def _own_router(group: Group, shared: Router, params: Iterable[Param]) -> Router
     return Router(own.rules + shared.rules, no_decay, own.strict)
 
 
-def _use_muon(group: Group, router: Router, params: Iterable[Param]) -> bool | None:
-    if group.get("use_muon") is not None:
-        check_flag("use_muon", group["use_muon"])
-        return group["use_muon"]
+def _with_bare_matrices(router: Router, params: Iterable[Param]) -> Router:
+    """Adds a last rule that sends bare parameters to Muon, or raises if they are a mix."""
     bare = [p for p in params if routing.is_bare(p.name) and 0 not in p.shape]
     unruled = [p for p in bare if not any(names.matches(g, [p.name]) for g, _ in router.rules)]
     if other := next((p for p in unruled if len(p.shape) != 2), None):
@@ -150,4 +166,6 @@ def _use_muon(group: Group, router: Router, params: Iterable[Param]) -> bool | N
             "matrix, so Muon cannot tell embeddings from hidden weights. Use Muon(model), or "
             "groups with use_muon=True and use_muon=False."
         )
-    return True if unruled else None
+    return (
+        dataclasses.replace(router, rules=(*router.rules, ("param*", MUON))) if unruled else router
+    )

@@ -86,9 +86,15 @@ class Grid:
             counts = [0] * self.ranks.shape[axis]
             dist.all_gather_object(counts, most, group=self.peers((axis,)).group)
             most = max(most, *counts)
-        while len(existing) < most:
-            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-        return dist.new_group(ranks, use_local_synchronization=True)
+        # With a bound device NCCL would split the default group, which takes all of its ranks.
+        world: Any = dist.group.WORLD
+        device, world.bound_device_id = world.bound_device_id, None
+        try:
+            while len(existing) < most:
+                dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+            return dist.new_group(ranks, use_local_synchronization=True)
+        finally:
+            world.bound_device_id = device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,9 +110,15 @@ class Layout:
     shape: tuple[int, ...]
     grid: Grid | None
     axes: tuple[tuple[int, ...], ...]
+    _boxes: dict[Coordinate | None, Box] = dataclasses.field(default_factory=dict, compare=False)
 
     def box(self, at: Coordinate | None = None) -> Box:
         """Returns the part of the tensor that the rank at `at`, or else this one, holds."""
+        if at not in self._boxes:
+            self._boxes[at] = self._find_box(at)
+        return self._boxes[at]
+
+    def _find_box(self, at: Coordinate | None) -> Box:
         box = []
         for length, axes in zip(self.shape, self.axes, strict=True):
             start, stop = 0, length

@@ -81,6 +81,9 @@ class Muon(torch.optim.Optimizer):
     # What a copy needs beside the attributes that torch keeps.
     _KEPT = ("qk_clip", "_router", "_routes", "_frozen", "_engine", "_bucket_bytes", "_kernel")
 
+    # Groups whose rate is a copy of the user's tensor: (group, that tensor, its version then).
+    _copied_rates: tuple[tuple[int, torch.Tensor, int], ...] = ()
+
     @explains_unknown_options
     def __init__(
         self,
@@ -160,7 +163,13 @@ class Muon(torch.optim.Optimizer):
                     f"{route.param.name!r} is in another parameter group already, or is no leaf "
                     "tensor. Give each of the model's own parameters once."
                 )
-        for group, routes in groups.split(routed, self.defaults, self._router.no_decay is not None):
+        halves = groups.split(routed, self.defaults, self._router.no_decay is not None)
+        rate = halves[0][0]["lr"]
+        is_shared = torch.is_tensor(rate) and len(halves) == 2 and halves[1][0]["lr"] is rate
+        for group, routes in halves:
+            if is_shared:  # Schedulers write in place, and would move one tensor twice.
+                group["lr"] = rate.clone()
+                self._copied_rates += ((len(self.param_groups), rate, rate._version),)
             self.param_groups.append(group)
             self._routes.append(routes)
         self._frozen |= {param: r for param, r in routed.routes.items() if r.rule == FROZEN}
@@ -220,6 +229,7 @@ class Muon(torch.optim.Optimizer):
 
     def _options(self, group: Group) -> Options:
         """Reads a group's options. The drop-ins spell them differently."""
+        groups.check_unused_keys(group)
         return groups.options(group)
 
     def _settings(self) -> list[Settings]:
@@ -239,6 +249,10 @@ class Muon(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _prepare(self, max_logits: MaxLogits | None) -> Step | None:
+        for index, rate, version in self._copied_rates:
+            if rate._version != version:
+                self.param_groups[index]["lr"] = rate.clone()
+        self._copied_rates = tuple((i, rate, rate._version) for i, rate, _ in self._copied_rates)
         request = Request(
             self.param_groups,
             self._routes,

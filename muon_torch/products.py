@@ -81,6 +81,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
         "cuda": [
             (backends.cuda.matmul, "fp32_precision", "ieee"),
             (backends.cuda.matmul, "allow_fp16_accumulation", False),
+            (backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False),
+            (backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False),
         ],
     }
     with contextlib.ExitStack() as stack:

@@ -57,19 +57,28 @@ def check_not_flat(name: str, tensor: torch.Tensor, flattened: bool = False) -> 
             f"{name!r} is a flat parameter of FSDP1 or DeepSpeed ZeRO, which hides its matrices "
             "from Muon. Shard the model with FSDP2 (torch.distributed.fsdp.fully_shard) instead."
         )
+    spec = getattr(tensor, "_st_info", None)
+    if spec is not None and not all(placement.is_replicate() for placement in spec.placements):
+        raise ValueError(
+            f"{name!r} is a tensor-parallel shard that DistributedDataParallel has turned into a "
+            "plain tensor. Keep it a DTensor: use FSDP2 (fully_shard) for the data-parallel axis, "
+            "with a shard dimension of size 1 if you want replicas only."
+        )
 
 
-def _walk(module: nn.Module, prefix: str = "") -> Iterable[tuple[str, torch.Tensor, nn.Module]]:
+def _walk(
+    module: nn.Module, prefix: str = "", owner: nn.Module | None = None
+) -> Iterable[tuple[str, torch.Tensor, nn.Module]]:
     """Yields parameters in `named_parameters` order, tied ones under each of their names."""
     for name, tensor in module._parameters.items():
         if tensor is not None:
-            yield names.child(prefix, name), tensor, module
+            yield names.child(prefix, name), tensor, module if owner is None else owner
     wraps = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
     for name, child in module._modules.items():
         if child is not None:
-            yield from _walk(
-                child, prefix if wraps or name in _WRAPPERS else names.child(prefix, name)
-            )
+            path = prefix if wraps or name in _WRAPPERS else names.child(prefix, name)
+            # What a parametrization holds is still the weight of the layer around it.
+            yield from _walk(child, path, module if name == "parametrizations" else owner)
 
 
 def _listed(source: Any, first: int) -> Iterable[tuple[str, torch.Tensor, None]]:
@@ -89,7 +98,7 @@ def _read(
     name: str, shapes: Mapping[str, tuple[int, ...]], module: nn.Module | None
 ) -> tuple[Matrix | None, str | None, str | None]:
     """Returns the usual layout, the kind of layer and the role, as far as each is known."""
-    shape, (layer, _, leaf) = shapes[name], name.rpartition(".")
+    shape, (layer, _, leaf) = shapes[name], names.unparametrized(name).rpartition(".")
     kind, window = type(module).__name__, tuple(range(2, len(shape)))
     if leaf in ("weight", "weight_orig", "weight_v") and len(shape) >= 2:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
