@@ -115,7 +115,7 @@ def refusal(heading: str, problems: Iterable[str], remedy: str) -> ValueError:
 def _layer(route: Route, router: Router) -> str:
     param = route.param
     leaf = param.name.rpartition(".")[2]
-    role = param.role or names.role(param.name, {})
+    role = param.role or names.role(param.name, {param.name: param.shape})
     if param.role or leaf == "embedding" or len(param.shape) < 2:
         return PLAIN
     if param.layer == "convolution":
