@@ -132,7 +132,9 @@ def step_cost(
         step, in_shardings=(*kept, shardings), out_shardings=kept, donate_argnums=(0, 1)
     )
     state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
-    return hlo.measure(jitted.lower(params, state, params).compile())
+    # The program never runs, so its machine code need not be good. No count depends on that.
+    quickly = None if tpu else {"xla_backend_optimization_level": 0}
+    return hlo.measure(jitted.lower(params, state, params).compile(quickly))
 
 
 def step_cost_in_subprocess(

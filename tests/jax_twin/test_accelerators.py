@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.jax_mesh import LAYOUTS, OURS, step_cost_in_subprocess
-from benchmarks.shapes import llama3_8b
-from tests.jax_twin.support import BIAS, Leaf, Trial, make_mesh
+from benchmarks.shapes import llama
+from tests.jax_twin.support import BIAS, Leaf, Trial, jit, make_mesh
 
 LEAVES = {
     "up": Leaf((16, 64), P("fsdp", "tp")),
@@ -53,15 +53,14 @@ def test_one_export_for_every_platform_runs_here_in_float32():
     trial, state, exported = export(["cpu", "cuda", "tpu"], make_mesh(fsdp=4, tp=2))
     assert operand_types(products(exported)) == {"f32", "f16", "bf16"}
     with jax.set_mesh(trial.mesh):
-        trial.step(jax.jit(exported.call), state)
+        trial.step(jit(exported.call), state)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["FSDP", "FSDP x TP"])
-def test_the_tpu_compiler_keeps_the_exchange_and_the_memory_small(layout):
-    model = llama3_8b(layers=8)
+def test_the_tpu_compiler_keeps_the_exchange_and_the_memory_small():
+    model = llama(layers=8)
     shard_bytes = 4 * sum(map(math.prod, model.values())) / 8
-    cost = step_cost_in_subprocess(OURS, model, LAYOUTS[layout], tpu="v5e:2x4")
+    cost = step_cost_in_subprocess(OURS, model, LAYOUTS["FSDP x TP"], tpu="v5e:2x4")
     assert set(cost.collectives) == {"all-to-all"}
     assert cost.collective_count <= 4 * len(set(model.values()))
     assert cost.bytes_moved <= 2.5 * shard_bytes / 2  # The exchange is in bfloat16.

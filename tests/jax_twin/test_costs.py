@@ -39,10 +39,10 @@ def test_eight_devices_do_an_eighth_each(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_collectives_do_not_grow_with_ns_steps(layout):
-    longer = cost(layout, ns_steps=7)
-    assert longer.flops > cost(layout).flops
-    assert longer.collectives == cost(layout).collectives
-    assert longer.bytes_moved == cost(layout).bytes_moved
+    shorter = cost(layout, ns_steps=1)
+    assert shorter.flops < cost(layout).flops
+    assert shorter.collectives == cost(layout).collectives
+    assert shorter.bytes_moved == cost(layout).bytes_moved
 
 
 @pytest.mark.parametrize("layout", ["FSDP", "FSDP x TP", "scanned on axis 0", "scanned on axis 1"])
@@ -55,16 +55,15 @@ def test_whole_experts_move_nothing():
 
 
 def test_replicas_that_do_not_share_move_nothing():
-    alone = cost("replicated", share_replicas=False)
-    assert (alone.flops, alone.collective_count) == (cost().flops, 0)
+    alone = cost("replicated", ns_steps=1, share_replicas=False)
+    assert (alone.flops, alone.collective_count) == (8 * cost("replicated", ns_steps=1).flops, 0)
 
 
 @pytest.mark.slow
 def test_llama_3_8b_on_64_and_256_devices():
-    on_64, on_256 = (
-        step_cost_in_subprocess(OURS, llama3_8b(), Layout({"fsdp": devices}))
-        for devices in (64, 256)
-    )
+    on_64 = step_cost_in_subprocess(OURS, llama3_8b(), Layout({"fsdp": 64}))
+    # Scanned layers are the same matrices, and compile much faster for this many devices.
+    on_256 = step_cost_in_subprocess(OURS, llama3_8b(), Layout({"fsdp": 256}, stack_axis=0))
     assert on_64.flops <= 8.5e12
     assert on_64.bytes_moved <= 1.2e9
     assert on_64.temp_bytes <= 1.5e9

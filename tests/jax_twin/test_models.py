@@ -160,20 +160,26 @@ NNX_RULES = {f"attn.{name}.kernel": HEADS_IN for name in ("query", "key", "value
 }
 
 
-def check_nnx_optimizer(model, **options):
+def check_nnx_optimizer(model, jit=jit, **options):
     tx = muon_jax.muon(**OPTIONS, rules={"layers.0.kernel": Matrix(split=2)}, **options)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     oracle = oracle_for(nnx.state(model, nnx.Param), NNX_RULES)
-    train = nnx.jit(lambda model, optimizer, grads: optimizer.update(model, grads))
+
+    @jit
+    def train(model, optimizer, grads):
+        optimizer.update(model, grads)
+        return model, optimizer
+
     for seed in (1, 2):
         grads = random_like(nnx.state(model, nnx.Param), seed)
-        train(model, optimizer, grads)
+        model, optimizer = train(model, optimizer, grads)
         oracle.step(by_name(grads))
     assert_close(by_name(nnx.state(model, nnx.Param)), oracle.params)
+    return model
 
 
 def test_nnx_optimizer_with_a_lone_vector():
-    check_nnx_optimizer(NnxModel())
+    check_nnx_optimizer(NnxModel(), nnx.jit)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -182,7 +188,8 @@ def test_nnx_optimizer_on_a_mesh(kind):
     with jax.set_mesh(make_mesh(kind, fsdp=2, tp=2)):
         model = NnxModel(("fsdp", "tp"))
         specs = nnx.get_partition_spec(nnx.state(model, nnx.Param))
-        check_nnx_optimizer(model, param_shardings=specs if kind == AxisType.Auto else None)
+        given = specs if kind == AxisType.Auto else None
+        model = check_nnx_optimizer(model, param_shardings=given)
     assert model.layers[0].kernel[...].sharding.spec == P("fsdp", "tp")
 
 
@@ -250,11 +257,11 @@ def test_explain_gives_each_parameters_rule_reason_and_matrices():
 
 
 def test_explain_takes_whole_models():
-    routes = muon_jax.explain(NnxModel()).routes
+    routes = muon_jax.explain(nnx.eval_shape(NnxModel)).routes
     assert routes["attn.query.kernel"].view.matrices == [(1, 12, 8)]
     assert "norm.mean" not in routes
 
-    routes = muon_jax.explain(EquinoxModel(jax.random.key(0))).routes
+    routes = muon_jax.explain(eqx.filter_eval_shape(EquinoxModel, jax.random.key(0))).routes
     assert routes["conv.weight"].view.matrices == [(1, 16, 8)]
     assert routes["lookup.weight"].rule == "adamw"
 

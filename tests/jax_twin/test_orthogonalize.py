@@ -43,7 +43,7 @@ def test_zeros_stay_zeros_and_empty_stays_empty():
     assert orthogonalize(jnp.zeros((0, 4, 6))).shape == (0, 4, 6)
 
 
-@pytest.mark.parametrize("spec", [P("x"), P(None, "x", "y"), P("y", None, "x")], ids=str)
+@pytest.mark.parametrize("spec", [P("x", "y"), P(None, "y", "x")], ids=str)
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_sharded_input_keeps_its_sharding(kind, spec):

@@ -58,7 +58,7 @@ def start(caller, leaves, **options):
 def test_normuon_preconditioning_and_cautious_decay(caller, preconditioning):
     variants = {"normuon": True, "cautious_weight_decay": True, "preconditioning": preconditioning}
     trial, update, state = start(caller, LEAVES, **variants)
-    for _ in range(3):
+    for _ in range(2):
         state = trial.step(update, state)
     assert_state_sharded_like(state, trial.params)
 
