@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="default: 32, or 4 with --time")
     parser.add_argument("--time", action="store_true", help="time real ranks; count nothing")
     parser.add_argument("--width", type=int, default=256, help="of the timed model")
-    parser.add_argument("--rounds", type=int, default=7, help="timed steps of each optimizer")
+    parser.add_argument("--rounds", type=int, default=5, help="timed steps of each optimizer")
     args = parser.parse_args()
 
     if args.time:

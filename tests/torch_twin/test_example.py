@@ -1,5 +1,8 @@
 """The FSDP2 x TP example, started by torchrun as a user would."""
 
+import argparse
+import contextlib
+import io
 import os
 import re
 import shutil
@@ -10,9 +13,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from examples import train_fsdp2_tp
 from muon_parity.oracle import relative_error
+from tests.torch_twin.layouts import mesh
+from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import assert_identical
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +31,7 @@ def torchrun(ranks, tp, out):
         port = probe.getsockname()[1]
     launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
     script = f"examples/train_fsdp2_tp.py --tp {tp} --steps 12 --save-every 6 --batch-size 8"
+    script += " --lr 0.01 --text LICENSE"
     result = subprocess.run(
         [sys.executable, *f"{launcher} --master-port {port} {script}".split(), "--out", out],
         cwd=ROOT,
@@ -42,6 +50,15 @@ def torchrun(ranks, tp, out):
     return result.stdout
 
 
+def _resume(tp, out):
+    # Forked ranks start much sooner than torchrun's, and run the same function.
+    args = argparse.Namespace(out=out, steps=12, save_every=6, batch_size=8, lr=0.01)
+    text = torch.tensor(list((ROOT / "LICENSE").read_bytes()), dtype=torch.uint8)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        train_fsdp2_tp.train(args, text, mesh(data=dist.get_world_size() // tp, tp=tp))
+    return output.getvalue()
+
+
 def final_state(out):
     dcp_to_torch_save(out / "step-000000012", out / "whole.pt")
     run = torch.load(out / "whole.pt", weights_only=True)["run"]
@@ -58,10 +75,10 @@ def test_a_resumed_run_equals_the_uninterrupted_one(tmp_path):
         shutil.copytree(whole, out)
         (out / "step-000000012" / ".metadata").unlink()
 
-    assert "Resumed after step 6" in torchrun(4, 2, same)
+    assert "Resumed after step 6" in run_on_ranks(_resume, 4, 2, same)[0]
     assert_identical(final_state(same), final_state(whole))
 
-    assert "Resumed after step 6" in torchrun(1, 1, resharded)
+    assert "Resumed after step 6" in run_on_ranks(_resume, 2, 1, resharded)[0]
     weights = final_state(resharded)[0]
     for name, expected in final_state(whole)[0].items():
         assert relative_error(weights[name], expected) < 1e-3, name

@@ -1,4 +1,4 @@
-"""The mesh benchmark runs, and its counts meet their limits on a shallow Llama-3-8B."""
+"""The mesh benchmark runs, and its counts meet their limits on Llama-3-8B's shapes."""
 
 import pytest
 
@@ -9,11 +9,18 @@ from benchmarks.shapes import llama3_8b
 
 @pytest.mark.slow
 def test_the_counts_on_eight_simulated_ranks():
-    _, _, row = counts.table([peers.OURS], ["FSDP 8"], layers=8)
-    _, _, _, busiest, total, _, _, payload, memory = row.strip("| ").split(" | ")
+    _, _, row = counts.table([peers.OURS], ["FSDP 8"], layers=4)
+    _, _, _, busiest, total, _, _, payload, _ = row.strip("| ").split(" | ")
     assert 1 <= float(busiest) <= 1.1 and 1 <= float(total) <= 1.02 and 1 <= float(payload) <= 2.2
-    shallow, deep = map(float, memory.split(" / "))
-    assert deep <= 1.1 * shallow
+
+
+@pytest.mark.slow
+def test_extra_memory_stops_growing_once_the_buckets_are_full():
+    shallow, deep = (
+        counts.count_ranks(peers.OURS, llama3_8b(layers), {"shard": 8}, [0])[0].extra_bytes
+        for layers in (64, 128)
+    )
+    assert deep <= 1.02 * shallow
 
 
 @pytest.mark.slow
