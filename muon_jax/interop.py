@@ -72,8 +72,8 @@ def save(
 
     def fetch(name: str, slot: str) -> np.ndarray:
         arrays = held[name].arrays
-        if slot == "master":
-            return _on_host(apply.current_master(arrays[slot], arrays[WEIGHT]))
+        if slot == "master":  # In a file, master weights always round to the weights.
+            return _on_host(apply.current_master(arrays[slot], arrays[WEIGHT], rate=0.0))
         return _on_host(arrays[slot])
 
     failure = writer.write(None if shared and jax.process_index() else path, fetch)
