@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -121,11 +122,12 @@ def find_layers(clip: Any, routes: Sequence[Route], strict: bool) -> dict[str, L
         for name in by_name
         for depth in range(name.count(".") + 1)
     )
+    holders = {*modules, *(name.removesuffix("_weight") for name in by_name)}
     layers: dict[str, Layer] = {}
     for glob, attention in clip.layers.items():
         first = attention.qkv or attention.query or ""
         found = [
-            m for m in modules if names.matches(glob, [m]) and names.child(m, first) in modules
+            m for m in modules if names.matches(glob, [m]) and names.child(m, first) in holders
         ]
         if strict and not found:
             raise ValueError(
@@ -168,7 +170,7 @@ def factors(maxima: Any, layer: Layer, threshold: float, xp: Any) -> Any:
 def _layer(module: str, attention: Attention, routes: Mapping[str, Route]) -> Layer:
     projections = [attention.qkv] if attention.qkv else [attention.query, attention.key]
     weights = [_weight(names.child(module, name or ""), routes) for name in projections]
-    views = [weight.matrix_view for weight in weights]
+    views = [_layer_view(weight) for weight in weights]
     kv_heads = attention.kv_heads or attention.heads
     rows = _rows(attention, kv_heads, [view.fan_out for view in views])
     # Flax keeps the heads on an axis of their own, which then has to agree too.
@@ -180,7 +182,7 @@ def _layer(module: str, attention: Attention, routes: Mapping[str, Route]) -> La
     targets = []
     for weight, view, picks in zip(weights, views, rows, strict=True):
         targets.append(Target(weight.param.name, view, picks))
-        if bias := routes.get(names.child(names.parent(weight.param.name), "bias")):
+        if bias := routes.get(re.sub("(weight|kernel)$", "bias", weight.param.name)):
             targets.append(Target(_trained(bias).param.name, _bias_view(bias, view), picks))
     return Layer((*views[0].sizes(views[0].batch), attention.heads), kv_heads, tuple(targets))
 
@@ -207,8 +209,8 @@ def _rows(attention: Attention, kv_heads: int, outputs: list[int]) -> list[np.nd
 
 
 def _weight(projection: str, routes: Mapping[str, Route]) -> Route:
-    for leaf in ("weight", "kernel"):
-        if route := routes.get(names.child(projection, leaf)):
+    for leaf in (".weight", ".kernel", "_weight"):  # The last is torch's `in_proj_weight`.
+        if route := routes.get(projection + leaf):
             if _trained(route).view is None:
                 raise ValueError(
                     f"qk_clip cannot tell the outputs of {route.param.name!r}. Give it a Matrix "
@@ -219,6 +221,14 @@ def _weight(projection: str, routes: Mapping[str, Route]) -> Route:
         f"qk_clip names the projection {projection!r}, which has no weight or kernel. The nearest "
         f"parameters are {nearest(projection, routes)}. Correct the name."
     )
+
+
+def _layer_view(route: Route) -> View:
+    """Prefers a recognised layer's own axes, since a rule may have made a batch of its heads."""
+    param = route.param
+    if param.layer and param.layout:
+        return View.of(param.name, param.shape, param.layout)
+    return route.matrix_view
 
 
 def _trained(route: Route) -> Route:

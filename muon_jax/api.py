@@ -64,7 +64,8 @@ def muon(
         W = W - learning_rate * (scale * orthogonalize(U) + weight_decay * W)
 
     On a mesh each matrix is orthogonalized once, on one device, and the update is the same as
-    without a mesh. docs/options.md describes each keyword in full.
+    without a mesh. With `master_weights` or `qk_clip` it must come last in its chain, since it has
+    to know the weights that result. docs/options.md describes each keyword in full.
 
     Args:
         learning_rate: A number or a schedule.

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 from muon_core.grouping import positions_by
 from muon_core.matrix import View
@@ -63,7 +64,12 @@ def _in_chunks(batch: jax.Array, eps: Any, iteration: Iteration, platform: str) 
 
 def _iterate(u: jax.Array, eps: Any, iteration: Iteration, plan: Schedule) -> jax.Array:
     if iteration.reproducible:
-        with exact.arithmetic() as ops:
-            return newton_schulz(u, eps, iteration, plan, ops)
+
+        @sequential_vmap  # A batched product would be made outside the float64 context.
+        def exactly(u: jax.Array, eps: Any) -> jax.Array:
+            with exact.arithmetic() as ops:
+                return newton_schulz(u, eps, iteration, plan, ops)
+
+        return exactly(u, eps)
     wide = u.astype("float64" if plan.dtype == "float64" else working_dtype(u.dtype.name))
     return newton_schulz(wide, eps, iteration, plan, Products(plan.edges)).astype(u.dtype)

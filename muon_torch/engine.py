@@ -28,6 +28,7 @@ class Step:
     bucket_bytes: int
     clipper: Clipper | None
     maxima: dict[str, list[Any]]
+    resting: list[Entry]  # What QK-Clip may scale although it has no gradient.
     compilable: bool
 
     def run(self) -> None:
@@ -40,7 +41,7 @@ class Step:
             scale.share_neurons(self.muon)
         adamw.step(self.adamw)
         if self.clipper is not None:
-            self.clipper.clip(self.muon + self.adamw, self.maxima)
+            self.clipper.clip(self.muon + self.adamw + self.resting, self.maxima)
 
     def has_nonfinite(self) -> bool:
         """Says whether any rank has an infinite or NaN gradient. The host waits for the answer."""
@@ -120,24 +121,31 @@ class Engine:
             self._warned = True
             warnings.warn(NO_MAXIMA, stacklevel=2)
 
-        muon: list[Entry] = []
-        adam: list[Entry] = []
-        for index in stepping:
-            param, route, group = self._binding.members[index]
-            slots, stored = route.state(settings[group].options), request.state[param]
-            if "step" not in stored or any(state.KEYS[slot] not in stored for slot in slots):
-                state.fill(stored, param, route, settings[group].options)
-            entry = self._binding.entry(index, settings, stored, slots)
-            (muon if route.rule == MUON else adam).append(entry)
+        members, layouts = self._binding.members, self._binding.layouts
+        entries = {i: self._entry(request, settings, i) for i in stepping}
+        muon = [entry for entry in entries.values() if entry.route.rule == MUON]
+        adam = [entry for entry in entries.values() if entry.route.rule != MUON]
+        targets = self._clipper.targets if self._clipper else ()
+        resting = [
+            self._entry(request, settings, i)
+            for i, member in enumerate(members)
+            if member.route.param.name in targets and i not in entries and layouts[i]
+        ]
         # Neither a fused kernel nor a write to a local shard tells autograd of the change.
-        torch.autograd.graph.increment_version([self._binding.members[i].param for i in stepping])
+        torch.autograd.graph.increment_version([members[i].param for i in stepping])
         if self._plan is None or self._plan[0] != stepping:
             self._plan = stepping, plan.teams(muon, request.bucket_bytes)
         # A compiler would reorder collectives, and may drop the casts that exactness rests on.
         compilable = not (self._circles or any(s.options.reproducible for s in settings))
-        return Step(
-            muon, adam, self._plan[1], request.bucket_bytes, self._clipper, maxima, compilable
-        )
+        teams, cap = self._plan[1], request.bucket_bytes
+        return Step(muon, adam, teams, cap, self._clipper, maxima, resting, compilable)
+
+    def _entry(self, request: Request, settings: Sequence[Settings], index: int) -> Entry:
+        param, route, group = self._binding.members[index]
+        slots, stored = route.state(settings[group].options), request.state[param]
+        if "step" not in stored or any(state.KEYS[slot] not in stored for slot in slots):
+            state.fill(stored, param, route, settings[group].options)
+        return self._binding.entry(index, settings, stored, slots)
 
     def _read(self, request: Request, max_logits: Any) -> tuple[set[int], set[int], dict[str, Any]]:
         """Checks what is new in each step: the gradients and the maxima."""

@@ -16,7 +16,7 @@ from muon_torch.mesh import Grid
 
 
 class Clipper:
-    """The attention layers of one model, with their row tables on the device."""
+    """The attention layers of one model, with the row table of each of their `targets`."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Clipper:
         """`places` gives each parameter's device and the meshes over which its maxima differ."""
         self.layers, self._threshold = layers, threshold
         self._places = [places[layer.targets[0].name] for layer in layers.values()]
-        self._rows = {
+        self.targets = {
             target.name: torch.from_numpy(target.rows).to(places[target.name][0])
             for layer in layers.values()
             for target in layer.targets
@@ -51,7 +51,7 @@ class Clipper:
 
     def _scale(self, entry: Entry, target: qk_clip.Target, table: torch.Tensor) -> None:
         view = target.view
-        factor = table[..., self._rows[target.name]].reshape(
+        factor = table[..., self.targets[target.name]].reshape(
             [view.neuron_shape[i] for i in view.order]
         )
         factor = factor.to(entry.dtype).permute(view.inverse).expand(view.shape)
