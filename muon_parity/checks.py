@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from muon_parity.oracle import Oracle, Rule
-from muon_parity.problem import Problem, worst_error
+from muon_parity.oracle import Attention, Oracle, Rule
+from muon_parity.problem import Arrays, Problem, worst_error
 
 FLOAT64_LIMIT = 1e-10
 GAUSSIAN_LIMIT = 2e-5
 ILL_CONDITIONED_LIMIT = 1e-3
 HALF_LIMITS = {"float16": 1e-2, "bfloat16": 8e-2}
+HALF_REAL_LIMITS = {"float16": 4e-2, "bfloat16": 3e-1}
 REPRODUCIBLE_LIMIT = 1e-3
 
 _ORACLE_OPTIONS = {field.name for field in dataclasses.fields(Oracle)}
@@ -64,6 +65,8 @@ class Check:
         }
         if not self.exact:  # The AdamW half is close, not bit-equal.
             shapes["bias"] = (size,)
+        if "qk_clip" in self.options:
+            shapes |= {"attn.q.weight": (size, size), "attn.k.weight": (size, size)}
         rules = {"fused": Rule(split=2)}
         problem = Problem.random(shapes, rules, kind=self.gradients, steps=steps)
         options = {
@@ -72,11 +75,16 @@ class Check:
             "ns_dtype": self.options.get("dtype", "float32"),
             **self.options,
         }
-        updates = {
-            driver.name: problem.replay(driver(problem.params, problem.rules, **options))
-            for driver in drivers
-        }
-        updates["oracle"] = problem.replay(oracle_for(problem, **options))
+        if options.get("skip_nonfinite"):
+            problem.grads[steps // 2]["wide"][0, 0] = np.inf
+        if options.pop("qk_clip", False):
+            updates = _clipped_updates(problem, drivers, options)
+        else:
+            updates = {
+                driver.name: problem.replay(driver(problem.params, problem.rules, **options))
+                for driver in drivers
+            }
+            updates["oracle"] = problem.replay(oracle_for(problem, **options))
         pairs = itertools.combinations(updates, 2)
         return {(one, other): worst_error(updates[one], updates[other]) for one, other in pairs}
 
@@ -86,6 +94,23 @@ class Check:
             error <= (0 if self.exact and "oracle" not in pair else self.limit)
             for pair, error in errors.items()
         )
+
+
+def _clipped_updates(
+    problem: Problem, drivers: Sequence[Any], options: dict[str, Any]
+) -> dict[str, list[Arrays]]:
+    """Replays the problem with one of two heads over QK-Clip's threshold at every step."""
+    layer = Attention(2, query={"attn.q.weight": 0}, key={"attn.k.weight": 0})
+    optimizers = {}
+    for driver in drivers:
+        clip = driver.package.QKClip({"attn": driver.package.Attention(2, query="q", key="k")})
+        optimizers[driver.name] = driver(problem.params, problem.rules, qk_clip=clip, **options)
+    optimizers["oracle"] = oracle_for(problem, attention={"attn": layer}, **options)
+    maxima = {"attn": np.array([150.0, 50.0], np.float32)}
+    return {
+        name: [optimizer.step(grads, maxima) for grads in problem.grads]
+        for name, optimizer in optimizers.items()
+    }
 
 
 CHECKS = [
@@ -101,7 +126,12 @@ CHECKS = [
     Check({"normuon": True}),
     Check({"preconditioning": "aol"}),
     Check({"preconditioning": "schatten"}),
+    Check({"qk_clip": True}),
+    Check({"skip_nonfinite": True}),
     *(Check({"ns_dtype": dtype}, limit=limit) for dtype, limit in HALF_LIMITS.items()),
+    *(Check({"ns_dtype": dtype}, "real", limit) for dtype, limit in HALF_REAL_LIMITS.items()),
+    # What each device picks for itself, which is bfloat16 at worst.
+    Check({"ns_dtype": None}, "real", HALF_REAL_LIMITS["bfloat16"]),
     Check({"dtype": "float64"}, "real", FLOAT64_LIMIT),
     # In float32, an entry within rounding of zero may fall on either side of the mask.
     Check({"dtype": "float64", "cautious_weight_decay": True}, limit=FLOAT64_LIMIT),

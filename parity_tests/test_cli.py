@@ -32,7 +32,7 @@ def spoil_torch(monkeypatch, factor):
     monkeypatch.setattr(
         TorchDriver,
         "step",
-        lambda self, grads: {name: factor * update for name, update in step(self, grads).items()},
+        lambda self, *args: {name: factor * update for name, update in step(self, *args).items()},
     )
 
 

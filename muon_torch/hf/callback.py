@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from muon_core.names import child
 from muon_torch import Attention, Muon, QKClip
 from muon_torch.hf.layers import attention_layers, has_qk_norm, named_modules, read_layout
 from muon_torch.hf.logits import LogitRecorder
@@ -162,7 +163,8 @@ def _match(model: nn.Module, patterns: Mapping[str, Attention]) -> dict[str, Att
     modules = named_modules(model)
     layers: dict[str, Attention] = {}
     for pattern, attention in patterns.items():
-        names = [name for name in modules if fnmatchcase(name, pattern)]
+        projection = attention.qkv or attention.query or ""
+        names = [n for n in modules if fnmatchcase(n, pattern) and child(n, projection) in modules]
         if not names:
             raise ValueError(
                 f"layers: {pattern!r} matches no module of {type(model).__name__}. Its attention "

@@ -53,7 +53,7 @@ class MuonFactory:
         defaults: dict[str, Any] = {
             "lr": args.learning_rate,
             "weight_decay": args.weight_decay,
-            "adam_weight_decay": args.weight_decay,
+            "adam_weight_decay": options.get("weight_decay", args.weight_decay),
             "adam_b1": args.adam_beta1,
             "adam_b2": args.adam_beta2,
             "adam_eps": args.adam_epsilon,
@@ -70,7 +70,7 @@ def _undecayed(model: nn.Module) -> list[str]:
     return [
         glob.escape(clean_name(name))
         for name, parameter in model.named_parameters()
-        if parameter.requires_grad and name not in decayed
+        if name not in decayed
     ]
 
 

@@ -78,6 +78,7 @@ def attention_layers(model: nn.Module) -> dict[str, nn.Module]:
 
     def is_attention(module: nn.Module) -> bool:
         named = any(re.search(r"Attention\d*$", name) for name in class_names(module))
+        named = named or hasattr(module, "kv_b_proj")
         return named and next(module.parameters(), None) is not None
 
     return {

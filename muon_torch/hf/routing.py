@@ -20,7 +20,7 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
 
     Fused projections are split into the matrices that they hold, and each expert is a matrix of
     its own. Embeddings, heads, routers and the adapters on them go to AdamW. Parameters for
-    which Muon's defaults are right, and frozen ones, get no rule.
+    which Muon's defaults are right get no rule.
 
     Args:
         model: The model.
@@ -44,12 +44,15 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
     return {
         glob.escape(clean_name(name)): found[parameter]
         for name, parameter in model.named_parameters()
-        if parameter.requires_grad and parameter in found
+        if parameter in found
     }
 
 
 def _experts(module: nn.Module) -> Iterator[tuple[Tensor, Rule]]:
-    """Yields the rules of a module that stacks its experts' weights and biases on axis 0."""
+    """Yields the rules of a module that stacks its experts' weights and biases."""
+    if "DbrxExpertGLU" in class_names(module):  # Its experts are one above another.
+        for parameter in module.parameters():
+            yield parameter, Matrix(split=module.moe_num_experts)  # type: ignore[arg-type]
     transposed = getattr(module, "is_transposed", None)
     if "Llama4TextExperts" in class_names(module):  # It does not declare its layout.
         transposed = True

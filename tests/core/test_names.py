@@ -12,7 +12,8 @@ MODELS = {
     "GPT-2": """
         - transformer.wte.weight  - transformer.wpe.weight  - lm_head.weight
         + transformer.h.0.attn.c_attn.weight  + transformer.h.0.mlp.c_fc.weight
-        - transformer.h.0.ln_1.weight  - transformer.ln_f.weight  - transformer.h.0.attn.c_attn.bias
+        - transformer.h.0.ln_1.weight  - transformer.ln_f.weight
+        - transformer.h.0.attn.c_attn.bias=16
     """,
     "Llama": """
         - model.embed_tokens.weight  - model.norm.weight  - lm_head.weight  - score.weight
@@ -137,9 +138,20 @@ MODELS = {
         - layer_0.pre_ffw_norm.scale
     """,
     "Haiku": """
-        - transformer/embed.embeddings  + transformer/linear_1.w  - transformer/linear_1.b
+        - transformer/embed.embeddings  + transformer/linear_1.w  - transformer/linear_1.b=2
         - transformer/layer_norm.offset  - transformer/logits.w
     """,
+    "Heads and routers that wrap a layer": """
+        - LMHead_0.Dense_0.kernel  - OutputHead_0.Dense_0.kernel  - mlp_head.layers.1.weight
+        - TopKRouter_0.Dense_0.kernel  - moe.gate.linear.weight  - moe.gating.kernel
+        + Block_0.MultiHeadAttention_0.Head_0.Dense_0.kernel  + attn.head.0.q.kernel
+        - lm_head.parametrizations.weight.original1  - model.output.kernel  - output_proj.kernel
+    """,
+    "Parameters with names of their own": """
+        - embed.W_E  - unembed.W_U  - TokenEmbedding_0.table  - pe  - moe.w_gate
+        - blocks.RMSNorm_0.g  - layers.attn.sinks  + blocks.0.mlp.W_in  + w  + a  + b
+    """,
+    "Stacked gains": "- layers.rms1.weight  - layers.pre.weight  - layers.pre.bias",
     "Equinox": """
         - token_embedder.weight  + layers.0.attention.query_proj.weight  + mlp.layers.0.weight
     """,

@@ -187,3 +187,11 @@ def test_per_head_warns_of_the_layers_it_leaves_whole():
     model = torch.nn.ModuleList([tiny.build("llama"), tiny.build("codegen")])
     with pytest.warns(UserWarning, match="CodeGenAttention.*stay whole"):
         assert hf.rules(model, per_head=True)["0.model.layers.0.self_attn.q_proj.weight"].split == 4
+
+
+def test_dbrx_experts_are_matrices_of_their_own():
+    config = tf.models.dbrx.configuration_dbrx.DbrxFFNConfig(ffn_hidden_size=48, moe_num_experts=4)
+    config.hidden_size = 32
+    experts = tf.models.dbrx.modeling_dbrx.DbrxExpertGLU(config)
+    routes = explain(experts, hf.rules(experts)).routes
+    assert [route.view.matrices for route in routes.values()] == [[(4, 48, 32)]] * 3

@@ -79,7 +79,8 @@ def test_options_and_rules_of_the_user_win(tmp_path):
     args = tiny.arguments(tmp_path, max_steps=2, learning_rate=0.02)
     tiny.trainer(model, args, tiny.examples(8), gradients, rules=rules, **options).train()
     expected = phi3_rules(model) | {qkv: oracle.Rule("adamw"), gate_up: oracle.Rule(split=3)}
-    assert_follows(oracle.Oracle(start, expected, 0.02, **options), model, start, gradients)
+    reference = oracle.Oracle(start, expected, 0.02, adam_weight_decay=0.2, **options)
+    assert_follows(reference, model, start, gradients)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_oss", "bert", "t5", "vit", "resnet"])
