@@ -19,7 +19,7 @@ import jax, optax, muon_jax, muon_jax.compat, muon_jax.interop
 x = jax.random.normal(jax.random.key(0), (64, 16))
 loss = lambda params: ((x @ params["hidden"]["kernel"] - x[:, :8]) ** 2).mean()
 params = {"hidden": {"kernel": jax.numpy.zeros((16, 8))}}
-tx = muon_jax.muon(0.05)
+tx = muon_jax.muon(0.03)
 state, update = tx.init(params), jax.jit(tx.update)
 print(loss(params))
 for _ in range(40):
@@ -33,7 +33,7 @@ import torch, muon_torch, muon_torch.compat, muon_torch.interop
 torch.manual_seed(0)
 x, weight = torch.randn(64, 16), torch.zeros(8, 16, requires_grad=True)
 loss = lambda: ((x @ weight.T - x[:, :8]) ** 2).mean()
-optimizer = muon_torch.Muon([weight], lr=0.05)
+optimizer = muon_torch.Muon([weight], lr=0.03)
 print(loss().item())
 for _ in range(40):
     optimizer.zero_grad()
@@ -95,7 +95,8 @@ def test_a_twin_trains_with_only_its_own_extra(twin, other, wheel, repository, e
     if twin == "torch" and (index := os.environ.get("TORCH_INDEX")):
         run(*install, "--index-url", index, "torch", cwd=elsewhere)
 
-    for url in (wheel.as_uri(), f"git+{repository.as_uri()}"):
+    # Older releases of pip take a git URL only if it names a host.
+    for url in (wheel.as_uri(), f"git+file://localhost{repository}"):
         run(*install, f"muon-twins[{twin}] @ {url}", cwd=elsewhere)
         installed = run(python, "-m", "pip", "freeze", cwd=elsewhere)
         assert url in installed
