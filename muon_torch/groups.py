@@ -121,14 +121,15 @@ def options(group: Group) -> Options:
     return Options(**found)
 
 
-def check_unused_keys(group: Group) -> None:
+def check_unused_keys(group: Group, defaults: Group) -> None:
     """Raises for a key that was put into a group later, and that would silently do nothing."""
     for key, instead in (
         ("adam_lr", "lr"),
         ("adam_weight_decay", "weight_decay"),
         ("betas", "adam_b1"),
     ):
-        if key in group:
+        # `ZeroRedundancyOptimizer` copies the constructor's keywords into every group.
+        if key in group and group[key] != defaults.get(key):
             raise ValueError(
                 f"{key}={group[key]!r} has no effect in param_groups. Delete it, and set {instead} "
                 "in the group that has use_muon=False."

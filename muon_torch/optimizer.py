@@ -229,7 +229,7 @@ class Muon(torch.optim.Optimizer):
 
     def _options(self, group: Group) -> Options:
         """Reads a group's options. The drop-ins spell them differently."""
-        groups.check_unused_keys(group)
+        groups.check_unused_keys(group, self.defaults)
         return groups.options(group)
 
     def _settings(self) -> list[Settings]:
