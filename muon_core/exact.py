@@ -70,13 +70,17 @@ class Exact(abc.ABC):
         """Returns x, since everything here is float32."""
         return x
 
+    def gram(self, x: Array) -> Array:
+        """Returns x x^T."""
+        return self._dot(x, x)
+
     def symmetric(
-        self, a: Array, b: Array, c: Array = None, alpha: float = 1.0, beta: float = 0.0
+        self, a: Array, b: Array, alpha: float, beta: float, exactly: bool = False
     ) -> Array:
-        """Returns alpha a b^T + beta c."""
+        """Returns alpha a b + beta a, always symmetric to the last bit."""
         product = self._dot(a, b)
         product = self.xp.tril(product) + self.xp.tril(product, -1).mT
-        return product if c is None else self.combine(alpha, product, beta, c)
+        return self.combine(alpha, product, beta, a)
 
     def product(self, q: Array, x: Array, beta: float = 0.0) -> Array:
         """Returns q x + beta x."""

@@ -17,18 +17,24 @@ class Products(Protocol):
     """The arithmetic of the iteration. Every array is a batch of matrices."""
 
     def normalize(self, x: Array, eps: Any, add_eps: bool) -> tuple[Array, Array]:
-        """Returns x / max(norm, eps), or x / (norm + eps) if `add_eps`, and the divisor."""
+        """Returns x / max(norm, eps), or x / (norm + eps) if `add_eps`, and the divisor.
+
+        x may be overwritten.
+        """
 
     def cast(self, x: Array, dtype: str) -> Array:
         """Returns x in the type of that name."""
 
-    def symmetric(
-        self, a: Array, b: Array, c: Array = None, alpha: float = 1.0, beta: float = 0.0
-    ) -> Array:
-        """Returns alpha a b^T + beta c, which would be symmetric but for rounding.
+    def gram(self, x: Array) -> Array:
+        """Returns x x^T."""
 
-        Unless a is b, the result must be made symmetric to the last bit, diagonal blocks included.
-        A Gram segment would amplify any asymmetry by orders of magnitude.
+    def symmetric(
+        self, a: Array, b: Array, alpha: float, beta: float, exactly: bool = False
+    ) -> Array:
+        """Returns alpha a b + beta a, for symmetric a and b that commute.
+
+        With `exactly`, the result is symmetric to the last bit, in the diagonal blocks too.
+        Unless a is b, a may be overwritten.
         """
 
     def product(self, q: Array, x: Array, beta: float = 0.0) -> Array:
@@ -47,7 +53,7 @@ def newton_schulz(u: Array, eps: Any, iteration: Iteration, plan: Schedule, ops:
         floor = eps / norm / norm if iteration.optax_eps else eps
         x, gram = _precondition(x, floor, iteration.preconditioning, plan.dtype, ops)
     for segment in plan.segments:
-        x = _segment(x, ops.symmetric(x, x) if gram is None else gram, segment, ops)
+        x = _segment(x, ops.gram(x) if gram is None else gram, segment, ops)
         gram = None
     return x
 
@@ -60,13 +66,13 @@ def _segment(x: Array, r: Array, rows: Segment, ops: Products) -> Array:
     """
     q = None
     for step, (a, b, c) in enumerate(rows, start=1):
-        z = ops.symmetric(r, r, r, alpha=c, beta=b)
+        z = ops.symmetric(r, r, c, b)
         if len(rows) == 1:
             return ops.product(z, x, beta=a)
-        q = ops.add_identity(z, a) if q is None else ops.symmetric(z, q, q, beta=a)
+        q = ops.add_identity(z, a) if q is None else ops.symmetric(q, z, 1.0, a)
         if step < len(rows):
-            rh = ops.symmetric(r, z, r, beta=a)
-            r = ops.symmetric(z, rh, rh, beta=a)
+            # Each later step would multiply an asymmetry in R by up to a^2.
+            r = ops.symmetric(ops.symmetric(r, z, 1.0, a), z, 1.0, a, exactly=True)
     return ops.product(q, x)
 
 
@@ -79,7 +85,7 @@ def _precondition(
     """
     x = x * _HEADROOM
     rounded = ops.cast(x, dtype)
-    gram = ops.cast(ops.symmetric(rounded, rounded), working_dtype(dtype))
+    gram = ops.cast(ops.gram(rounded), working_dtype(dtype))
     if kind == "aol":
         bound = abs(gram).sum(axis=-1, keepdims=True)
     else:

@@ -21,14 +21,15 @@ Segment = tuple[Row, ...]
 
 class _Platform(NamedTuple):
     block_side: int  # Narrower blocks of a symmetric product lose more speed than they save work.
-    most_blocks: int  # Each block row is a product of its own to compile and to launch.
-    chunk_elements: int  # A batch should fit a CPU's cache, or keep an accelerator busy.
+    most_blocks: int  # Each block is a product of its own to compile and to launch.
 
 
+# "cpu" is XLA's. Torch's is "eager cpu": it has other kernels, and nothing to compile.
 _PLATFORMS = {
-    "cpu": _Platform(128, 4, 2**19),
-    "gpu": _Platform(1024, 4, 2**26),
-    "tpu": _Platform(1024, 4, 2**26),
+    "cpu": _Platform(128, 4),
+    "eager cpu": _Platform(96, 8),
+    "gpu": _Platform(1024, 4),
+    "tpu": _Platform(1024, 4),
 }
 _BLOCK_ALIGNMENT = 32
 _TRITON_TILE = 128
@@ -49,6 +50,8 @@ class Schedule:
         dtype: The type of the products.
         flops: The cost of all products.
         chunk: How many such matrices to batch at most.
+        lanes: Into how many independent parts to divide a batch. XLA gives each small product
+            one core of a CPU, so only other products can keep a second core busy.
     """
 
     segments: tuple[Segment, ...]
@@ -56,6 +59,7 @@ class Schedule:
     dtype: str
     flops: int
     chunk: int
+    lanes: int
 
 
 @functools.lru_cache(maxsize=4096)
@@ -85,7 +89,9 @@ def schedule(n: int, m: int, iteration: Iteration, platform: str, param_dtype: s
         best.append(min(choices))
     segments = best[-1][2]
     flops = sum(cost(len(segment)) for segment in segments)
-    return Schedule(segments, edges, dtype, flops, max(1, chunk_elements(platform) // (n * m)))
+    blocks = len(edges) - 1
+    lanes = 2 if platform == "cpu" and blocks == 1 and not iteration.reproducible else 1
+    return Schedule(segments, edges, dtype, flops, _chunk(n * m, blocks, platform), lanes)
 
 
 def slab_flops(view: View, iteration: Iteration, platform: str, param_dtype: str) -> int:
@@ -96,9 +102,14 @@ def slab_flops(view: View, iteration: Iteration, platform: str, param_dtype: str
     )
 
 
-def chunk_elements(platform: str) -> int:
-    """Returns how many elements a batch of matrices should hold at most."""
-    return _PLATFORMS[platform].chunk_elements
+def _chunk(elements: int, blocks: int, platform: str) -> int:
+    if platform == "cpu":  # A batch should fit one core's cache.
+        fitting = max(2**15 // elements, min(4, 2**19 // elements))
+    elif platform == "eager cpu":  # Each thread takes its own matrices, one block row at a time.
+        fitting = 2**20 * blocks // elements
+    else:  # Enough to keep an accelerator busy.
+        fitting = 2**26 // elements
+    return 1 << max(1, fitting).bit_length() - 1  # A power of two divides evenly among threads.
 
 
 def _edges(n: int, iteration: Iteration, platform: str) -> tuple[int, ...]:
@@ -106,7 +117,7 @@ def _edges(n: int, iteration: Iteration, platform: str) -> tuple[int, ...]:
         return 0, n  # Each block would round its operands to the grid again.
     if iteration.kernel:
         return *range(0, n, _TRITON_TILE), n
-    side, most, _ = _PLATFORMS[platform]
+    side, most = _PLATFORMS[platform]
     blocks = max(1, min(n // side, most))
     return *(n * i // blocks // _BLOCK_ALIGNMENT * _BLOCK_ALIGNMENT for i in range(blocks)), n
 

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +26,18 @@ def orthogonalize_slabs(
     """Orthogonalizes every matrix in each (slabs, fan_out, fan_in) array, keeping its type."""
     cuts = [view.cut(x) for x, view in zip(slabs, views, strict=True)]
     pieces = [piece for cut in cuts for piece in cut]
-    wide = [x.mT if x.shape[1] > x.shape[2] else x for x in pieces]
-    for same in positions_by((x.shape[1:], x.dtype) for x in wide).values():
-        batch = _in_chunks(jnp.concatenate([wide[i] for i in same]), eps, iteration, platform)
-        for i, x in zip(same, split_like(batch, [wide[i] for i in same]), strict=True):
-            pieces[i] = x.mT if pieces[i].shape != x.shape else x
+    forms = [
+        _form(piece.shape, view, iteration)
+        for cut, view in zip(cuts, views, strict=True)
+        for piece in cut
+    ]
+    stored = [x.mT if form.transposed else x for x, form in zip(pieces, forms, strict=True)]
+    keys = [(x.shape[1:], x.dtype, form.by_columns) for x, form in zip(stored, forms, strict=True)]
+    for (*_, by_columns), same in positions_by(keys).items():
+        parts = [stored[i] for i in same]
+        batch = _in_chunks(_stack(parts, platform), eps, iteration, platform, by_columns)
+        for i, x in zip(same, split_like(batch, parts), strict=True):
+            pieces[i] = x.mT if forms[i].transposed else x
     done = iter(pieces)
     return [
         view.join(list(itertools.islice(done, len(cut))), jnp.concatenate)
@@ -42,34 +50,76 @@ def split_like(x: jax.Array, parts: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return lax.split(x, [len(part) for part in parts])
 
 
-@functools.partial(jax.jit, static_argnames=("iteration", "platform"))
-def _in_chunks(batch: jax.Array, eps: Any, iteration: Iteration, platform: str) -> jax.Array:
+class _Form(NamedTuple):
+    """Matrices are stacked as they lie in memory, since a transpose would copy all of them.
+
+    Attributes:
+        transposed: Whether they lie as (fan_in, fan_out).
+        by_columns: Whether the iteration must see the transpose of what lies there.
+    """
+
+    transposed: bool
+    by_columns: bool
+
+
+def _form(shape: tuple[int, ...], view: View, iteration: Iteration) -> _Form:
+    _, fan_out, fan_in = shape
+    transposed = max(view.outputs) > max(view.inputs)
+    if fan_out == fan_in and iteration.preconditioning != "aol" and not iteration.reproducible:
+        return _Form(transposed, False)  # Either way round gives the same update.
+    return _Form(transposed, transposed != (fan_out > fan_in))
+
+
+def _stack(parts: Sequence[jax.Array], platform: str) -> jax.Array:
+    """Concatenates. On a CPU, XLA would store each of more than 8 parts once more on the way."""
+    if platform != "cpu" or len(parts) <= 8 or parts[0].size < 2**19:
+        return jnp.concatenate(parts)
+    *starts, count = itertools.accumulate(map(len, parts), initial=0)
+    batch = jnp.zeros((count, *parts[0].shape[1:]), parts[0].dtype)
+    for start, part in zip(starts, parts, strict=True):
+        batch = lax.dynamic_update_slice_in_dim(batch, part, start, 0)
+    return batch
+
+
+@functools.partial(jax.jit, static_argnames=("iteration", "platform", "by_columns"))
+def _in_chunks(
+    batch: jax.Array, eps: Any, iteration: Iteration, platform: str, by_columns: bool
+) -> jax.Array:
     """Overwrites one chunk after another, so neither program nor workspace grows with the batch."""
     count, n, m = batch.shape
     plan = schedule(n, m, iteration, platform, batch.dtype.name)
+    ops = Products(plan.edges, by_columns)
+
+    def lane(u: jax.Array) -> jax.Array:
+        x = _iterate(u.mT if by_columns else u, eps, iteration, plan, ops)
+        return x.mT if by_columns else x
+
     if count <= plan.chunk:
-        return _iterate(batch, eps, iteration, plan)
+        return lane(batch)
     # A chunk size that divides the batch spares compiling the iteration again for the rest.
     size = next((s for s in range(plan.chunk, plan.chunk // 2, -1) if count % s == 0), plan.chunk)
 
     def overwrite(batch: jax.Array, start: Any, length: int) -> jax.Array:
         chunk = lax.dynamic_slice_in_dim(batch, start, length)
+        lanes = jnp.split(chunk, math.gcd(length, plan.lanes))
         return lax.dynamic_update_slice_in_dim(
-            batch, _iterate(chunk, eps, iteration, plan), start, 0
+            batch, jnp.concatenate([*map(lane, lanes)]), start, 0
         )
 
     batch = lax.fori_loop(0, count // size, lambda i, x: overwrite(x, i * size, size), batch)
     return overwrite(batch, count - count % size, count % size) if count % size else batch
 
 
-def _iterate(u: jax.Array, eps: Any, iteration: Iteration, plan: Schedule) -> jax.Array:
+def _iterate(
+    u: jax.Array, eps: Any, iteration: Iteration, plan: Schedule, ops: Products
+) -> jax.Array:
     if iteration.reproducible:
 
         @sequential_vmap  # A batched product would be made outside the float64 context.
         def exactly(u: jax.Array, eps: Any) -> jax.Array:
-            with exact.arithmetic() as ops:
-                return newton_schulz(u, eps, iteration, plan, ops)
+            with exact.arithmetic() as exact_ops:
+                return newton_schulz(u, eps, iteration, plan, exact_ops)
 
         return exactly(u, eps)
     wide = u.astype("float64" if plan.dtype == "float64" else working_dtype(u.dtype.name))
-    return newton_schulz(wide, eps, iteration, plan, Products(plan.edges)).astype(u.dtype)
+    return newton_schulz(wide, eps, iteration, plan, ops).astype(u.dtype)

@@ -13,12 +13,22 @@ from muon_core.options import HALF_DTYPES
 
 @dataclasses.dataclass(frozen=True)
 class Products:
-    """Implements `muon_core.newton_schulz.Products`, with symmetric products in block rows."""
+    """Implements `muon_core.newton_schulz.Products`, with symmetric products in blocks.
+
+    Attributes:
+        edges: Where the blocks begin and end.
+        by_columns: Whether x lies transposed in memory. The results then do too, and the
+            transposes around them cancel.
+    """
 
     edges: tuple[int, ...]
+    by_columns: bool = False
 
     def normalize(self, x: jax.Array, eps: Any, add_eps: bool) -> tuple[jax.Array, jax.Array]:
         """Divides by the largest entry first, so that no square overflows or underflows."""
+        if self.by_columns:
+            x, norm = Products(self.edges).normalize(x.mT, eps, add_eps)
+            return x.mT, norm
         limits = jnp.finfo(x.dtype)
         peak = jnp.abs(x).max((-2, -1), keepdims=True)
         peak = peak.clip(float(limits.tiny) ** 0.8, float(limits.max) ** 0.8)
@@ -31,16 +41,20 @@ class Products:
         """Returns x in the type of that name."""
         return x.astype(dtype)
 
+    def gram(self, x: jax.Array) -> jax.Array:
+        """Returns x x^T."""
+        return self.symmetric(x, x, 1.0, 0.0)
+
     def symmetric(
-        self, a: jax.Array, b: jax.Array, c: Any = None, alpha: float = 1.0, beta: float = 0.0
+        self, a: jax.Array, b: jax.Array, alpha: float, beta: float, exactly: bool = False
     ) -> jax.Array:
-        """Returns alpha a b^T + beta c from its lower block triangle."""
+        """Returns alpha a b^T + beta a from its lower block triangle."""
         spans = [slice(*span) for span in itertools.pairwise(self.edges)]
 
         def block(i: int, j: int) -> jax.Array:
-            added = c[:, spans[i], spans[j]] if beta else None
+            added = a[:, spans[i], spans[j]] if beta else None
             x = _dot(a[:, spans[i]], b[:, spans[j]], 2, alpha, added, beta)
-            if i == j and a is not b:
+            if exactly and i == j:
                 x = jnp.where(jnp.tri(x.shape[-1], dtype=bool)[None], x, x.mT)
             return x.astype(a.dtype)
 
@@ -52,6 +66,8 @@ class Products:
 
     def product(self, q: jax.Array, x: jax.Array, beta: float = 0.0) -> jax.Array:
         """Returns q x + beta x."""
+        if self.by_columns:
+            return _dot(x.mT, q, 2, 1.0, x.mT, beta).astype(x.dtype).mT
         return _dot(q, x, 1, 1.0, x, beta).astype(x.dtype)
 
     def add_identity(self, z: jax.Array, a: float) -> jax.Array:

@@ -49,7 +49,7 @@ def orthogonalize(
     if x.numel() == 0:
         return x.clone()
     whole = x.full_tensor() if isinstance(x, DTensor) else x
-    batch = whole.reshape(-1, *x.shape[-2:]).to(getattr(torch, working_dtype(dtype)))
+    batch = whole.reshape(-1, *x.shape[-2:]).to(getattr(torch, working_dtype(dtype)), copy=True)
     (result,) = orthogonalize_batches([batch], float(options.eps), iteration)
     return state.like(result.reshape(x.shape), x, x.dtype, "x")
 

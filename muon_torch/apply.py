@@ -16,7 +16,7 @@ def step(entries: Sequence[Entry], directions: Sequence[torch.Tensor]) -> None:
         first = entries[same[0]]
         rate, decay, options = first.settings.rate, first.decay, first.settings.options
         weights = [load(entries[i]) for i in same]
-        steps = [directions[i].to(entries[i].dtype) for i in same]
+        steps = [_in_working_type(directions[i], entries[i]) for i in same]
         decayed = weights
         if decay and options.cautious_weight_decay:
             # arXiv 2510.12402: decay never opposes the direction.
@@ -46,7 +46,7 @@ def load(entry: Entry) -> torch.Tensor:
     Master weights are corrected wherever something else has changed the parameter.
     """
     if (master := entry.state.get("master")) is None:
-        return entry.param.to(entry.dtype)
+        return _in_working_type(entry.param, entry)
     return master.copy_(master.where(master.to(entry.param.dtype) == entry.param, entry.param))
 
 
@@ -54,3 +54,7 @@ def store(entry: Entry, weight: torch.Tensor) -> None:
     """Rounds what `load` gave back into a half-precision parameter."""
     if weight.dtype != entry.param.dtype:
         entry.param.copy_(weight)
+
+
+def _in_working_type(x: torch.Tensor, entry: Entry) -> torch.Tensor:
+    return x if x.dtype == entry.dtype else x.to(entry.dtype)  # An idle `to` still takes its time.

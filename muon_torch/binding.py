@@ -5,7 +5,7 @@ before the first step.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -91,6 +91,9 @@ class Binding:
             self.layouts.append(meshes.layout(route.param.name, param, is_shared) if here else None)
             if route.rule == MUON:
                 check_supported(settings[group].iteration, param.device, route.param.dtype)
+        self._fragile = {i for i, x in enumerate(self.layouts) if x and x.replica_axes}
+        self._slots = [route.state(settings[group].options) for _, route, group in bound]
+        self.keys = [{"step", *(state.KEYS[slot] for slot in slots)} for slots in self._slots]
 
     def describe(self, index: int, settings: Sequence[Settings]) -> str:
         """Returns all that ranks must agree on about one member."""
@@ -108,13 +111,14 @@ class Binding:
 
     def gradients(self) -> tuple[set[int], set[int]]:
         """Checks the gradients, and returns `roll_call`'s missing and fragile ones."""
-        missing = set()
-        fragile = {i for i, layout in enumerate(self.layouts) if layout and layout.replica_axes}
+        missing, fragile = set(), set(self._fragile)
         for index, (param, route, _) in enumerate(self.members):
             grad = param.grad
             if grad is None:
                 if param.requires_grad:
                     missing.add(index)
+                continue
+            if type(grad) is torch.Tensor and _is_ordinary(grad, param):
                 continue
             what = f"The gradient of {route.param.name!r}"
             check_array(what, dtype_name(grad.dtype), grad.layout != torch.strided)
@@ -150,13 +154,11 @@ class Binding:
                 found.append(index)
         return found
 
-    def entry(
-        self, index: int, settings: Sequence[Settings], stored: state.State, slots: Collection[str]
-    ) -> Entry:
+    def entry(self, index: int, settings: Sequence[Settings], stored: state.State) -> Entry:
         """Returns a member's shards for this step. A gradient that only we lack counts as zeros."""
         (param, route, group), layout = self.members[index], self.layouts[index]
         assert layout is not None
-        weights, grad = layout.local(param), param.grad
+        weights, grad, slots = layout.local(param), param.grad, self._slots[index]
         if grad is None:
             grad = torch.zeros_like(weights)
         elif state.same_sharding(grad, param):
@@ -169,6 +171,12 @@ class Binding:
             old = stored["normuon"]
             neurons = Neurons(old, torch.zeros_like(old) if layout.grid else old)
         return Entry(route, layout, settings[group], weights, grad, shards, stored["step"], neurons)
+
+
+def _is_ordinary(grad: torch.Tensor, param: torch.Tensor) -> bool:
+    """Lets the usual plain gradient pass at little cost, since a model may have thousands."""
+    dense = grad.layout == torch.strided
+    return dense and grad.dtype == param.dtype and not isinstance(param, DTensor)
 
 
 def _moved(grad: Any, param: Any, layout: Layout) -> torch.Tensor:

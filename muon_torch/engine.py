@@ -12,7 +12,7 @@ from muon_core.errors import state_misfit
 from muon_core.options import NUMBERS
 from muon_core.qk_clip import NO_MAXIMA, QKClip, find_layers, micro_batches
 from muon_core.routing import MUON, Route
-from muon_torch import adamw, agreement, binding, exchange, momentum, plan, scale, state
+from muon_torch import adamw, agreement, binding, exchange, plan, scale, state
 from muon_torch.entry import Entry, Settings
 from muon_torch.mesh import Meshes
 from muon_torch.qk_clip import Clipper
@@ -34,8 +34,7 @@ class Step:
     def run(self) -> None:
         """Changes the state and the weights."""
         if self.muon:
-            torch._foreach_add_([entry.step for entry in self.muon], 1)
-            momentum.advance(self.muon)
+            _count([entry.step for entry in self.muon])
             for team in self.teams:
                 exchange.run(team, self.muon, self.bucket_bytes)
             scale.share_neurons(self.muon)
@@ -142,10 +141,10 @@ class Engine:
 
     def _entry(self, request: Request, settings: Sequence[Settings], index: int) -> Entry:
         param, route, group = self._binding.members[index]
-        slots, stored = route.state(settings[group].options), request.state[param]
-        if "step" not in stored or any(state.KEYS[slot] not in stored for slot in slots):
+        stored = request.state[param]
+        if not stored.keys() >= self._binding.keys[index]:
             state.fill(stored, param, route, settings[group].options)
-        return self._binding.entry(index, settings, stored, slots)
+        return self._binding.entry(index, settings, stored)
 
     def _read(self, request: Request, max_logits: Any) -> tuple[set[int], set[int], dict[str, Any]]:
         """Checks what is new in each step: the gradients and the maxima."""
@@ -209,6 +208,13 @@ class Engine:
                 stacklevel=2,
             )
         return Clipper(layers, request.clip.threshold, places)
+
+
+def _count(steps: list[torch.Tensor]) -> None:
+    if steps[0].is_cpu and not torch.compiler.is_compiling():
+        torch._foreach_add_(steps, torch.ones(()), alpha=1)  # It would wrap a 1 for each of them.
+    else:
+        torch._foreach_add_(steps, 1)
 
 
 def fill_state(

@@ -1,6 +1,7 @@
 """Orthogonalizes sharded parameters: each matrix once, on one owner, in a pipeline of buckets."""
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,17 +12,51 @@ from muon_torch import apply, momentum, owner, wire
 from muon_torch.entry import Entry
 from muon_torch.mesh import Box, Coordinate, extent
 from muon_torch.plan import Bucket, Run, Team
+from muon_torch.products import by_columns
 
 
 def run(team: Team, entries: Sequence[Entry], bucket_bytes: int) -> None:
-    """Updates the weights of a team's slabs, whose momentum has been advanced."""
+    """Updates the momentum and the weights of a team's slabs."""
     if not team.is_alone:
+        momentum.advance([entries[i] for i in team.entries])
         _Pipeline(team, entries, bucket_bytes).run()
         return
+    batch = None
     for ((runs,),) in team.buckets:
-        pieces = [_piece(entries, run) for run in runs]
-        slabs = map(momentum.look_ahead, pieces)
-        apply.step(pieces, owner.directions([*map(owner.Task, pieces, runs, slabs)]))
+        batch = _run_alone(entries, runs, batch)
+
+
+def _run_alone(
+    entries: Sequence[Entry], runs: list[Run], spare: torch.Tensor | None
+) -> torch.Tensor:
+    """Takes slabs of one kind through all stages as one batch, while they are in the cache.
+
+    Returns:
+        The memory of the batch. Passing it as the next `spare` saves a CPU its page faults.
+    """
+    first = entries[runs[0].entry]
+    view, counts = first.route.matrix_view, [run.stop - run.start for run in runs]
+    is_matrix = view.order == (0, 1)  # Then making views would cost more than a small one's sums.
+    pieces = [entries[run.entry] if is_matrix else _piece(entries, run) for run in runs]
+
+    def divide(batch: torch.Tensor) -> Sequence[torch.Tensor]:
+        return batch.unbind() if is_matrix else batch.split(counts)
+
+    *shape, rows, columns = sum(counts), *view.slab.shape
+    size = math.prod(shape) * rows * columns
+    fits = spare is not None and (len(spare), spare.dtype) == (size, first.dtype)
+    if spare is None or not fits or torch.compiler.is_compiling():
+        spare = first.param.new_empty(size, dtype=first.dtype)
+    if by_columns(pieces[0].param):
+        batch = spare.view(*shape, columns, rows).mT
+    else:
+        batch = spare.view(*shape, rows, columns)
+    momentum.advance(pieces)
+    for piece, place in zip(pieces, divide(batch), strict=True):
+        momentum.look_ahead_into(piece, place)
+    (directions,) = owner.directions(entries, [owner.Task(runs, batch)])
+    apply.step(pieces, divide(directions))
+    return spare
 
 
 def _piece(entries: Sequence[Entry], run: Run) -> Entry:
@@ -95,10 +130,10 @@ class _Pipeline:
         for run in self._mine(bucket):
             entry = self._entries[run.entry]
             shape = run.stop - run.start, *entry.route.matrix_view.slab.shape
-            tasks.append(owner.Task(entry, run, entry.param.new_empty(shape, dtype=entry.dtype)))
-        places = [task.slabs[self._box(task.run, s)] for s in self._order for task in tasks]
+            tasks.append(owner.Task([run], entry.param.new_empty(shape, dtype=entry.dtype)))
+        places = [task.slabs[self._box(task.runs[0], s)] for s in self._order for task in tasks]
         wire.decode(received.pieces(), places)
-        return owner.directions(tasks)
+        return owner.directions(self._entries, tasks)
 
     def _scatter(self, bucket: Bucket, directions: list[torch.Tensor]) -> _Flight:
         """Starts sending each rank of our replica its shard of our directions."""

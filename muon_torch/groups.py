@@ -41,7 +41,7 @@ def as_groups(params: Any) -> list[Group]:
     if isinstance(params, torch.Tensor):
         raise TypeError("params is a single tensor. Give a module, or a list of parameters.")
     whole = isinstance(params, nn.Module | Mapping | set)
-    listed = list(params.parameters() if isinstance(params, nn.Module) else params)
+    listed: list[Any] = list(params.parameters() if isinstance(params, nn.Module) else params)
     if not listed:
         raise ValueError("params is empty. Give a module, parameters, or parameter groups.")
     return listed if isinstance(listed[0], dict) else [{"params": params if whole else listed}]

@@ -13,7 +13,7 @@ def advance(entries: Sequence[Entry]) -> None:
     momenta, grads, weights = [], [], []
     for entry in entries:
         momentum, options = entry.state["momentum"], entry.settings.options
-        if momentum.dtype == entry.grad.dtype == entry.dtype and not options.reproducible:
+        if _is_plain(entry):
             momenta.append(momentum)
             grads.append(entry.grad)
             weights.append(1 - options.momentum)
@@ -28,6 +28,20 @@ def look_ahead(entry: Entry) -> torch.Tensor:
     if entry.settings.options.nesterov:
         return _average(entry)
     return entry.state["momentum"].to(entry.dtype)
+
+
+def look_ahead_into(entry: Entry, out: torch.Tensor) -> None:
+    """Writes `look_ahead(entry)` to `out`, in one pass where it can."""
+    options = entry.settings.options
+    if options.nesterov and _is_plain(entry) and not torch.compiler.is_compiling():
+        torch.lerp(entry.state["momentum"], entry.grad, 1 - options.momentum, out=out)
+    else:
+        out.copy_(look_ahead(entry))
+
+
+def _is_plain(entry: Entry) -> bool:
+    one_type = entry.state["momentum"].dtype == entry.grad.dtype == entry.dtype
+    return one_type and not entry.settings.options.reproducible
 
 
 def _average(entry: Entry) -> torch.Tensor:

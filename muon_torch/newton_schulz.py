@@ -11,12 +11,12 @@ from muon_core.newton_schulz import newton_schulz
 from muon_core.options import Iteration, dtype_name
 from muon_core.schedule import schedule
 from muon_torch.exact import EXACT
-from muon_torch.products import Products, full_precision
+from muon_torch.products import Products, by_columns, full_precision
 
 
 def platform(device: torch.device) -> str:
     """Returns the cost model's name for the kind of device."""
-    return {"cpu": "cpu", "xla": "tpu"}.get(device.type, "gpu")
+    return {"cpu": "eager cpu", "xla": "tpu"}.get(device.type, "gpu")
 
 
 def check_supported(iteration: Iteration, device: torch.device, dtype: str) -> None:
@@ -37,7 +37,7 @@ def orthogonalize_batches(
 ) -> list[torch.Tensor]:
     """Orthogonalizes (count, fan_out, fan_in) tensors of one device and one working type.
 
-    The results are new tensors, which the caller may overwrite.
+    It may overwrite them. The results are new tensors.
     """
     if torch.compiler.is_compiling():
         return _as_one_operator(list(batches), eps, repr(tuple(vars(iteration).values())))
@@ -45,7 +45,7 @@ def orthogonalize_batches(
     results = list(batches)
     wide = [x.mT if x.shape[1] > x.shape[2] else x for x in batches]
     with full_precision(batches[0].device):
-        for same in positions_by(x.shape[1:] for x in wide).values():
+        for same in positions_by((x.shape[1:], by_columns(x)) for x in wide).values():
             batch = _in_chunks(_concatenate([wide[i] for i in same]), eps, iteration)
             for i, x in zip(same, batch.split([len(wide[i]) for i in same]), strict=True):
                 results[i] = x if wide[i] is batches[i] else x.mT
@@ -66,10 +66,10 @@ def _in_chunks(batch: torch.Tensor, eps: float, iteration: Iteration) -> torch.T
 
 
 def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:
-    """Copies only when it must, and transposes in memory only what differs from the first."""
+    """Copies only when it must, and keeps the layout in memory."""
     if len(batches) == 1:
         return batches[0]
-    if batches[0].stride(-1) != 1:
+    if by_columns(batches[0]):
         return torch.cat([x.mT for x in batches]).mT
     return torch.cat(batches)
 
@@ -77,7 +77,8 @@ def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:
 @torch.library.custom_op("muon_twins::orthogonalize", mutates_args=())
 def _as_one_operator(batches: list[torch.Tensor], eps: float, iteration: str) -> list[torch.Tensor]:
     """Hides the iteration from `torch.compile`, which could only slow it or lower its precision."""
-    done = orthogonalize_batches(batches, eps, Iteration(*ast.literal_eval(iteration)))
+    copies = [x.clone() for x in batches]
+    done = orthogonalize_batches(copies, eps, Iteration(*ast.literal_eval(iteration)))
     return [x.clone(memory_format=torch.contiguous_format) for x in done]
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from muon_core import planner
 from muon_core.grouping import positions_by
 from muon_core.matrix import View
 from muon_core.options import HALF_DTYPES, working_dtype
-from muon_core.schedule import chunk_elements, slab_flops
+from muon_core.schedule import schedule, slab_flops
 from muon_torch.entry import Entry
 from muon_torch.mesh import Grid, Peers
 from muon_torch.newton_schulz import platform
@@ -58,6 +58,7 @@ class Team:
         replicas: The ranks that hold the same parts, if they share the work.
         dtype: The type on the wire.
         device: Where the slabs are.
+        entries: The positions in the step of the entries that the slabs belong to.
         buckets: The rounds of the pipeline.
     """
 
@@ -65,6 +66,7 @@ class Team:
     replicas: Peers
     dtype: torch.dtype
     device: torch.device
+    entries: Sequence[int]
     buckets: list[Bucket]
 
     @property
@@ -86,9 +88,10 @@ def teams(entries: Sequence[Entry], bucket_bytes: int) -> list[Team]:
     planned = []
     for (_, _, dtype, device), same in positions_by(keys).items():
         shards, replicas, owners = places[same[0]]
-        cap = bucket_bytes
-        if len(owners) == 1:  # Nothing travels, so a bucket is just a batch.
-            cap = min(cap, chunk_elements(platform(device)) * dtype.itemsize)
+        if len(owners) == 1:
+            batches = _batches(entries, same, dtype, bucket_bytes)
+            planned.append(Team(shards, replicas, dtype, device, same, [[[x]] for x in batches]))
+            continue
         found = [x for i in same for x in _stacks(entries[i], i, dtype)]
         runs, stacks = [run for run, _ in found], [stack for _, stack in found]
 
@@ -98,19 +101,38 @@ def teams(entries: Sequence[Entry], bucket_bytes: int) -> list[Team]:
             owners, planner.assign(stacks, [load[o] for o in owners]), strict=True
         ):
             load[owner] += planner.load(stacks, jobs)
-            rounds.append(
-                [
-                    [runs[job.stack]._replace(start=job.start, stop=job.stop) for job in bucket]
-                    for bucket in planner.buckets(stacks, jobs, cap)
-                ]
-            )
+            rounds.append([_runs(b, runs) for b in planner.buckets(stacks, jobs, bucket_bytes)])
         width = len(shards.ranks)
         buckets = [
             [list(bucket[i : i + width]) for i in range(0, len(owners), width)]
             for bucket in itertools.zip_longest(*rounds, fillvalue=[])
         ]
-        planned.append(Team(shards, replicas, dtype, device, buckets))
+        planned.append(Team(shards, replicas, dtype, device, same, buckets))
     return planned
+
+
+def _batches(
+    entries: Sequence[Entry], chosen: Sequence[int], dtype: torch.dtype, bucket_bytes: int
+) -> Iterator[list[Run]]:
+    """Yields the buckets of slabs that need not travel: each is one chunk of the iteration."""
+    views = [entries[i].route.matrix_view for i in chosen]
+    kinds = [
+        (view.slab, view.order, entries[i].settings.group, entries[i].dtype)
+        for i, view in zip(chosen, views, strict=True)
+    ]
+    for (slab, *_), same in positions_by(kinds).items():
+        first = entries[chosen[same[0]]]
+        where = first.settings.iteration, platform(first.param.device), first.route.param.dtype
+        slabs = min(-(-schedule(n, m, *where).chunk // count) for count, n, m in slab.matrices)
+        found = [x for i in same for x in _stacks(entries[chosen[i]], chosen[i], dtype)]
+        runs, stacks = zip(*found, strict=True)
+        jobs = [planner.Job(i, 0, stack.slabs) for i, stack in enumerate(stacks)]
+        for bucket in planner.buckets(stacks, jobs, min(bucket_bytes, slabs * stacks[0].size)):
+            yield _runs(bucket, runs)
+
+
+def _runs(jobs: Sequence[planner.Job], stacks: Sequence[Run]) -> list[Run]:
+    return [stacks[job.stack]._replace(start=job.start, stop=job.stop) for job in jobs]
 
 
 def _team_axes(entry: Entry) -> tuple[tuple[int, ...], tuple[int, ...]]:

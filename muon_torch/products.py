@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,56 +21,108 @@ class Products:
     def normalize(
         self, x: torch.Tensor, eps: float, add_eps: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Divides by the largest entry first, so that no square overflows or underflows."""
-        limits, matrix = torch.finfo(x.dtype), (-2, -1)
-        peak = torch.maximum(x.amax(matrix, keepdim=True), -x.amin(matrix, keepdim=True))
-        peak = peak.clamp_(limits.tiny**0.8, limits.max**0.8)
-        scaled = x / peak
-        # On CPU, torch's own norms lose four digits on a large matrix.
-        norm, floor = scaled.square_().sum(matrix, keepdim=True).sqrt_(), eps / peak
-        norm = (norm + floor if add_eps else torch.maximum(norm, floor)).clamp_(min=limits.tiny)
-        return torch.div(x, peak, out=scaled).div_(norm), norm * peak
+        """Works in place. Unless the norm is known to be safe, the largest entry is scaled to 1."""
+        limits = torch.finfo(x.dtype)
+        peak: Any = 1.0
+        norm = _frobenius(x) if x.is_cpu else None  # Elsewhere the host would wait for the answer.
+        if norm is None or not all(
+            limits.tiny**0.3 < n < limits.max for n in norm.view(-1).tolist()
+        ):
+            peak = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True))
+            peak = peak.clamp_(limits.tiny**0.8, limits.max**0.8)
+            norm = _frobenius(x.mul_(1 / peak))
+        norm = (norm + eps / peak if add_eps else norm.clamp(min=eps / peak)).clamp_(
+            min=limits.tiny
+        )
+        return x.mul_(1 / norm), norm * peak
 
     def cast(self, x: torch.Tensor, dtype: str) -> torch.Tensor:
         """Returns x in the type of that name."""
         return x.to(getattr(torch, dtype))
 
-    def symmetric(
-        self, a: torch.Tensor, b: torch.Tensor, c: Any = None, alpha: float = 1.0, beta: float = 0.0
-    ) -> torch.Tensor:
-        """Returns alpha a b^T + beta c from its lower block triangle."""
+    def gram(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns x x^T."""
         if self.kernel:
-            from muon_torch.triton_kernel import symmetric_product
+            return _kernel_product(x, x)
+        wide = x.float() if _is_emulated(x) else x
+        return self._from_triangle(wide, wide.mT, x.new_empty(len(x), x.shape[1], x.shape[1]))
 
-            return symmetric_product(a, b, c, alpha, beta)
+    def symmetric(
+        self, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float, exactly: bool = False
+    ) -> torch.Tensor:
+        """Returns alpha a b + beta a, in the memory of a unless a is b."""
+        if self.kernel:
+            return _kernel_product(a, b, a, alpha, beta)
+        out = torch.empty_like(a) if a is b else a
         if _is_emulated(a):
-            wide = c if c is None else c.float()
-            return self.symmetric(a.float(), b.float(), wide, alpha, beta).to(a.dtype)
-        out = a.new_empty(len(a), a.shape[1], a.shape[1])
-        for start, stop in itertools.pairwise(self.edges):
-            row, left, right = out[:, start:stop, :stop], a[:, start:stop], b[:, :stop].mT
-            added = row if c is None else c[:, start:stop, :stop]
-            torch.baddbmm(added, left, right, alpha=alpha, beta=beta, out=row)
-            if a is not b:
-                half = row[:, :, start:] * 0.5
-                torch.add(half, half.mT, out=row[:, :, start:])
-            if start:
-                out[:, :start, start:stop] = row[:, :, :start].mT
-        return out
+            a, b = a.float(), b.float()
+        return self._from_triangle(a, b, out, alpha, beta, exactly)
 
     def product(self, q: torch.Tensor, x: torch.Tensor, beta: float = 0.0) -> torch.Tensor:
         """Returns q x + beta x, laid out in memory like x, so that nothing is ever transposed."""
         if _is_emulated(x):
             return self.product(q.float(), x.float(), beta).to(x.dtype)
-        if x.stride(-1) != 1 and x.stride(-2) == 1:
-            return (torch.baddbmm(x.mT, x.mT, q.mT, beta=beta) if beta else x.mT @ q.mT).mT
-        return torch.baddbmm(x, q, x, beta=beta) if beta else q @ x
+        if by_columns(x):
+            return _multiply(x.mT, q.mT, 1.0, beta).mT
+        return torch.baddbmm(x, q, x, beta=beta) if beta else torch.bmm(q, x)
 
     def add_identity(self, z: torch.Tensor, a: float) -> torch.Tensor:
         """Returns z + a I."""
         out = z.clone()
         out.diagonal(dim1=-2, dim2=-1).add_(a)
         return out
+
+    def _from_triangle(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        out: torch.Tensor,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        exactly: bool = False,
+    ) -> torch.Tensor:
+        """Computes the lower block triangle of alpha a b + beta a, and mirrors it.
+
+        `out` may be a: each block row writes only to rows that have been read. A row is made
+        apart from `out` because a CPU batches products only if their result is contiguous.
+        """
+        if len(self.edges) == 2:
+            whole = _multiply(a, b, alpha, beta)
+            return (whole.lerp(whole.mT, 0.5) if exactly else whole).to(out.dtype)
+        for start, stop in itertools.pairwise(self.edges):
+            row = _multiply(a[:, start:stop], b[:, :, :stop], alpha, beta)
+            out[:, start:stop, :stop] = row
+            if exactly:
+                diagonal = row[:, :, start:]
+                out[:, start:stop, start:stop] = diagonal.lerp(diagonal.mT, 0.5)
+            if start:
+                out[:, :start, start:stop] = row[:, :, :start].mT
+        return out
+
+
+def by_columns(x: torch.Tensor) -> bool:
+    """Says whether the last two axes lie transposed in memory."""
+    return x.stride(-1) != 1 and x.stride(-2) == 1
+
+
+def _multiply(a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float) -> torch.Tensor:
+    """Returns alpha a b, plus beta times as many columns of a as that has."""
+    if alpha == 1 and not beta:
+        return torch.bmm(a, b)
+    return torch.baddbmm(a[:, :, : b.shape[2]], a, b, alpha=alpha, beta=beta)
+
+
+def _frobenius(x: torch.Tensor) -> torch.Tensor:
+    """Sums in short runs, since on a CPU torch's own norm loses four digits on a large matrix."""
+    flat = (x.mT if by_columns(x) else x).flatten(1)
+    runs = flat.unflatten(1, (-1, math.gcd(flat.shape[1], 512)))
+    return torch.linalg.vector_norm(runs, dim=2).square_().sum(1).sqrt_()[:, None, None]
+
+
+def _kernel_product(*operands: Any) -> torch.Tensor:
+    from muon_torch.triton_kernel import symmetric_product  # Triton is optional.
+
+    return symmetric_product(*operands)
 
 
 @contextlib.contextmanager

@@ -27,20 +27,26 @@ class CountingProducts:
     def cast(self, x, dtype):
         return x  # Always float64, so that only the algebra is under test.
 
-    def symmetric(self, a, b, c=None, alpha=1.0, beta=0.0):
-        out = np.zeros((len(a), a.shape[1], a.shape[1]))
-        for start, stop in zip(self.edges, self.edges[1:], strict=False):
-            block = self._multiply(a[:, start:stop], b[:, :stop].swapaxes(1, 2))
-            out[:, start:stop, :stop] = alpha * block
-        if beta:
-            out += beta * c
-        return np.tril(out) + np.tril(out, -1).swapaxes(1, 2)
+    def gram(self, x):
+        return self._from_triangle(x, x.swapaxes(1, 2))
+
+    def symmetric(self, a, b, alpha, beta, exactly=False):
+        out = alpha * self._from_triangle(a, b) + beta * a
+        if a is not b:
+            a[:] = np.nan  # The iteration must not need it again.
+        return out
 
     def product(self, q, x, beta=0.0):
         return self._multiply(q, x) + beta * x
 
     def add_identity(self, z, a):
         return z + a * np.eye(z.shape[-1])
+
+    def _from_triangle(self, a, b):
+        out = np.zeros((len(a), a.shape[1], a.shape[1]))
+        for start, stop in zip(self.edges, self.edges[1:], strict=False):
+            out[:, start:stop, :stop] = self._multiply(a[:, start:stop], b[:, :, :stop])
+        return np.tril(out) + np.tril(out, -1).swapaxes(1, 2)
 
     def _multiply(self, a, b):
         self.flops += 2 * a.size * b.shape[-1]

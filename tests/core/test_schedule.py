@@ -13,11 +13,11 @@ from muon_core.coefficients import PRESETS
 from muon_core.matrix import Matrix, View
 from muon_core.newton_schulz import newton_schulz
 from muon_core.options import Options
-from muon_core.schedule import chunk_elements, schedule, slab_flops
+from muon_core.schedule import schedule, slab_flops
 from tests.core.support import CountingProducts, examples
 
 sides = st.integers(1, 300) | st.integers(1, 20_000)
-platforms = st.sampled_from(["cpu", "gpu", "tpu"])
+platforms = st.sampled_from(["cpu", "eager cpu", "gpu", "tpu"])
 keywords = st.fixed_dictionaries(
     {
         "ns_coefficients": st.sampled_from([*PRESETS, (2.0, -1.5, 0.5), (1.5, -0.5, 0.0)]),
@@ -88,7 +88,7 @@ def test_a_schedule_runs_each_step_once_over_blocks_that_cover_the_side(n, m, pl
     assert tuple(itertools.chain(*plan.segments)) == Options(**options).iteration().rows
     assert (plan.edges[0], plan.edges[-1]) == (0, min(n, m))
     assert all(start < stop for start, stop in itertools.pairwise(plan.edges))
-    assert plan.chunk == 1 or 0 < plan.chunk * n * m <= chunk_elements(platform)
+    assert plan.chunk == 1 or 0 < plan.chunk * n * m <= 2**26
     assert plan == planned(m, n, platform, **options)
 
 

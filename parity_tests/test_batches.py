@@ -1,0 +1,46 @@
+"""A matrix gets the same update however it is batched, and whichever way it lies in memory."""
+
+import numpy as np
+import pytest
+import torch
+
+import muon_torch
+from muon_parity.oracle import Rule
+from muon_parity.problem import Problem
+from parity_tests.support import GAUSSIAN, assert_parity, slow
+
+LAYOUTS = {"out_in": Rule(inputs=1, outputs=0), "in_out": Rule(inputs=0, outputs=1)}
+
+
+def many(count, shapes, layouts, steps):
+    cases = {
+        f"{layout}.{rows}x{columns}.{i}": ((rows, columns), LAYOUTS[layout])
+        for layout in layouts
+        for rows, columns in shapes
+        for i in range(count)
+    }
+    shapes, rules = ({name: case[k] for name, case in cases.items()} for k in (0, 1))
+    return Problem.random(shapes, rules, steps=steps)
+
+
+@pytest.mark.parametrize("options", [{}, {"preconditioning": "aol", "normuon": True}], ids=str)
+def test_wide_tall_and_square_matrices_in_either_layout(options):
+    problem = many(2, [(12, 40), (40, 12), (12, 12)], LAYOUTS, steps=2)
+    assert_parity(problem, GAUSSIAN, weight_decay=0.1, **options)
+
+
+@pytest.mark.parametrize(("count", "shape"), [(11, (16, 16384)), slow(9, (1024, 512))], ids=str)
+def test_several_chunks_and_a_rest(count, shape):
+    assert_parity(many(count, [shape], ["in_out"], steps=1), GAUSSIAN)
+
+
+def test_a_stack_of_many_large_matrices():
+    assert_parity(many(9, [(8, 2**16)], ["out_in"], steps=1), GAUSSIAN)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_orthogonalize_leaves_its_argument_alone(compiled):
+    x = torch.arange(24.0).reshape(4, 6)
+    function = muon_torch.orthogonalize
+    (torch.compile(function, backend="eager") if compiled else function)(x)
+    np.testing.assert_array_equal(x, np.arange(24.0).reshape(4, 6))
