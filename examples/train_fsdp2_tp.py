@@ -173,7 +173,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
     try:
         mesh = init_device_mesh(device, (ranks // args.tp, args.tp), mesh_dim_names=("data", "tp"))
         train(args, torch.frombuffer(bytearray(text), dtype=torch.uint8), mesh)

@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, zeros
+from torch.nn import functional
 
 # A float32 norm of a large matrix is off by 1e-4 on CPU and overflows near 1e19, so norms are
 # taken in float64. That copies its input, hence at most this many elements at a time.
 _CHUNK = 1 << 22
+_SLOTS = 64
 
 
 @torch.no_grad()
@@ -93,19 +95,23 @@ def _global_norm(
     device = _collective_device(params, pipeline_group)
     by_mesh: dict[DeviceMesh, list[DTensor]] = {}
     for param in params:
-        if isinstance(param, DTensor) and param.device_mesh.get_coordinate() is not None:
+        if isinstance(param, DTensor):
             by_mesh.setdefault(param.device_mesh, []).append(param)
 
     plain = (p.grad for p in params if p.grad is not None and not isinstance(p, DTensor))
-    total = _power_sum(plain, order, device)
-    # Each mesh adds its gradients to the running total. The total is replicated, so like any
-    # replica it is counted by one rank, which also makes the result the same on all of them.
-    for mesh, members in by_mesh.items():
-        if any(mesh.get_coordinate() or ()):
-            total = torch.zeros_like(total)
-        own = _power_sum(_own_shards(mesh, members, device), order, device)
-        total = torch.maximum(total, own) if order == math.inf else total + own
-        _all_reduce(total, _axis_groups(mesh), maximum=order == math.inf)
+    # One slot for the plain tensors, then one for each mesh. The order and the padding let ranks
+    # agree even if some do not list the parameters of a submesh that they are not in.
+    meshes = sorted(by_mesh, key=lambda mesh: -mesh.size())
+    sums = _power_sum(plain, order, device).reshape(1)
+    sums = functional.pad(sums, (0, len(meshes) // _SLOTS * _SLOTS + _SLOTS - 1))
+    for slot, mesh in reversed([*enumerate(meshes, start=1)]):
+        if mesh.get_coordinate() is not None:
+            own = _power_sum(_own_shards(mesh, by_mesh[mesh], device), order, device)
+            _all_reduce(own, _axis_groups(mesh), maximum=order == math.inf)
+            sums[slot] = own
+            # Ranks learn the sums of submeshes that they are not in. As integers, NaN is largest.
+            _all_reduce(sums.abs_().view(torch.int64), _axis_groups(mesh), maximum=True)
+    total = sums.max() if order == math.inf else sums.sum()
     if pipeline_group is not None:
         _all_reduce(total, [pipeline_group], maximum=order == math.inf)
     return total if order == math.inf else total ** (1 / order)

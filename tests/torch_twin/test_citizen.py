@@ -70,6 +70,14 @@ def test_a_tensor_rate_is_read_at_every_step():
         scheduler.step()
 
 
+def test_a_tensor_rate_may_be_changed_in_place():
+    rate = torch.tensor(0.25)
+    trial = small_trial(lr=rate)
+    for value in (0.5, 0.125):
+        trial.oracle.learning_rate = rate.fill_(value).item()
+        trial.run(1)
+
+
 def test_a_closure_runs_once_with_gradients_on_and_its_loss_comes_back():
     trial, losses = small_trial(), []
     grads = trial.gradients()

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from benchmarks.torch_mesh_meter import Meter
 from muon_parity.oracle import as_float64, relative_error
@@ -125,6 +126,25 @@ def _pipeline():
 def test_each_element_counts_once_and_all_ranks_agree(scenario):
     first, *others = run_on_ranks(scenario, 4)
     assert_identical(others, [first] * 3)
+
+
+def _disjoint_submeshes():
+    def param(value, ranks):
+        where = DeviceMesh("cpu", ranks)
+        weight = nn.Parameter(distribute_tensor(torch.zeros(4), where, [Shard(0)]))
+        weight.grad = distribute_tensor(torch.full((4,), value / 2), where, [Shard(0)])
+        return weight
+
+    second, both, first = param(4.0, [1]), param(3.0, [0, 1]), param(12.0, [0])
+    assert clip_grad_norm_([second, both], math.inf) == 5
+    assert clip_grad_norm_([second, both][1 - dist.get_rank() :], math.inf) == 5
+    assert clip_grad_norm_([second, both, first], math.inf) == 13
+    local(second.grad).fill_(math.nan)
+    assert clip_grad_norm_([second, both, first], math.inf).isnan()
+
+
+def test_gradients_on_a_submesh_count_on_every_rank():
+    run_on_ranks(_disjoint_submeshes, 2, timeout=60)
 
 
 def _partial_missing_and_nonfinite():

@@ -194,6 +194,14 @@ def test_a_sparse_gradient_is_refused_before_anything_changes():
     assert_identical(snapshot(trial.optimizer), before)
 
 
+@pytest.mark.parametrize(("key", "value"), [("adam_lr", 0.5), ("betas", (0.8, 0.9))])
+def test_a_key_that_would_do_nothing_in_a_group_is_refused(key, value):
+    optimizer = Muon(nn.Linear(6, 8))
+    optimizer.param_groups[-1][key] = value
+    with pytest.raises(ValueError, match=f"{key}=.* has no effect"):
+        optimizer.step()
+
+
 def test_a_bad_edit_of_a_group_is_refused_before_anything_changes():
     trial = transformer_trial().run(1)
     before = snapshot(trial.optimizer)

@@ -9,9 +9,10 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from muon_torch import Matrix, Muon
+from muon_torch import Attention, Matrix, Muon, QKClip
 from tests.torch_twin.layouts import ddp, fsdp, mesh, placed
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.test_mesh_options import clipped_transformer
@@ -195,8 +196,31 @@ def _fsdp1_after_construction():
     assert_refused(optimizer, r"(?s)FSDP1.*FSDP2")
 
 
+def _ddp_over_tensor_parallelism():
+    grid = mesh(replicate=1, tp=2)
+    model = parallelize_module(nn.Sequential(nn.Linear(6, 8)), grid["tp"], {"0": ColwiseParallel()})
+    wrapped = nn.parallel.DistributedDataParallel(model, device_mesh=grid["replicate"])
+    with pytest.raises(ValueError, match=r"tensor-parallel shard.*FSDP2"):
+        Muon(wrapped).step()
+
+
+def _clipping_replicas_that_it_was_not_told_of():
+    model = nn.ModuleDict({"attn": nn.MultiheadAttention(8, 2)})
+    optimizer = Muon(model, qk_clip=QKClip({"attn": Attention(2, qkv="in_proj")}))
+    with pytest.warns(UserWarning, match="drift apart.*process_group"):
+        optimizer.step(max_logits={"attn": [400.0, 1.0]})
+
+
 @pytest.mark.parametrize(
-    "scenario", [_placements_disagree, _zero_redundancy, _fsdp1, _fsdp1_after_construction]
+    "scenario",
+    [
+        _placements_disagree,
+        _zero_redundancy,
+        _fsdp1,
+        _fsdp1_after_construction,
+        _ddp_over_tensor_parallelism,
+        _clipping_replicas_that_it_was_not_told_of,
+    ],
 )
 def test_other_ways_to_shard(scenario):
     run_on_ranks(scenario, 2, timeout=60)

@@ -53,6 +53,13 @@ def test_names_that_only_resemble_them_stay_with_muon(name):
     Trial(beside_a_hidden_layer(**{name: nn.Linear(6, 8)})).run(1)
 
 
+def test_a_parametrization_does_not_hide_an_embedding_or_a_head():
+    model = beside_a_hidden_layer(table=nn.Embedding(10, 6), lm_head=nn.Linear(6, 10, bias=False))
+    for name in ("table", "lm_head"):
+        nn.utils.parametrizations.weight_norm(model[name])
+    assert Muon(model).param_groups[0]["param_names"] == ["hidden.weight"]
+
+
 def test_position_tables_and_class_tokens_go_to_adamw():
     routes = explain(bag(pos_embed=(1, 5, 8), cls_token=(1, 1, 8), w=(8, 8))).routes
     assert [route.rule for route in routes.values()] == ["adamw", "adamw", "muon"]
