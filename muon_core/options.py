@@ -25,7 +25,7 @@ DECAY_RATES = ("momentum", "adam_b1", "adam_b2", "normuon_b2")
 _EPSILONS = ("eps", "adam_eps", "normuon_eps")
 NUMBERS = (*DECAY_RATES, *_EPSILONS, "weight_decay", "adam_weight_decay")
 
-_DEFAULT_NS_DTYPE = {"cpu": "float32", "eager cpu": "float32", "gpu": "float16", "tpu": "bfloat16"}
+_DEFAULT_NS_DTYPE = {"cpu": "float32", "torch cpu": "float32", "gpu": "float16", "tpu": "bfloat16"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,10 +24,10 @@ class _Platform(NamedTuple):
     most_blocks: int  # Each block is a product of its own to compile and to launch.
 
 
-# "cpu" is XLA's. Torch's is "eager cpu": it has other kernels, and nothing to compile.
+# "cpu" is XLA's. Torch has other kernels there, and no products to compile.
 _PLATFORMS = {
     "cpu": _Platform(128, 4),
-    "eager cpu": _Platform(96, 8),
+    "torch cpu": _Platform(96, 8),
     "gpu": _Platform(1024, 4),
     "tpu": _Platform(1024, 4),
 }
@@ -50,8 +50,8 @@ class Schedule:
         dtype: The type of the products.
         flops: The cost of all products.
         chunk: How many such matrices to batch at most.
-        lanes: Into how many independent parts to divide a batch. XLA gives each small product
-            one core of a CPU, so only other products can keep a second core busy.
+        lanes: Into how many independent parts to divide each of several chunks. XLA gives a small
+            product one core of a CPU, so only other products can keep a second core busy.
     """
 
     segments: tuple[Segment, ...]
@@ -105,11 +105,11 @@ def slab_flops(view: View, iteration: Iteration, platform: str, param_dtype: str
 def _chunk(elements: int, blocks: int, platform: str) -> int:
     if platform == "cpu":  # A batch should fit one core's cache.
         fitting = max(2**15 // elements, min(4, 2**19 // elements))
-    elif platform == "eager cpu":  # Each thread takes its own matrices, one block row at a time.
+    elif platform == "torch cpu":  # Each thread takes its own matrices, one block row at a time.
         fitting = 2**20 * blocks // elements
     else:  # Enough to keep an accelerator busy.
         fitting = 2**26 // elements
-    return 1 << max(1, fitting).bit_length() - 1  # A power of two divides evenly among threads.
+    return 2 ** int(math.log2(max(1, fitting)))  # A power of two divides evenly among threads.
 
 
 def _edges(n: int, iteration: Iteration, platform: str) -> tuple[int, ...]:
@@ -131,10 +131,10 @@ def _limits(n: int, dtype: str, iteration: Iteration) -> tuple[int, float]:
     if iteration.method == "standard":
         return 1, 0.0
     if dtype in HALF_DTYPES:
-        return (1 if n < _SMALL_IN_HALF and iteration.method == "auto" else 2), 200.0
+        return (1 if n < _SMALL_IN_HALF and iteration.method == "auto" else 2), 150.0
     if iteration.reproducible:
-        return 2, 200.0
-    return 16, (200.0 if n < _SMALL_IN_FLOAT32 else 1000.0)
+        return 2, 150.0
+    return 16, (150.0 if n < _SMALL_IN_FLOAT32 else 1000.0)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -67,12 +67,14 @@ def _form(shape: tuple[int, ...], view: View, iteration: Iteration) -> _Form:
     transposed = max(view.outputs) > max(view.inputs)
     if fan_out == fan_in and iteration.preconditioning != "aol" and not iteration.reproducible:
         return _Form(transposed, False)  # Either way round gives the same update.
-    return _Form(transposed, transposed != (fan_out > fan_in))
+    sees_transpose = fan_out > fan_in  # The iteration wants the short side first.
+    return _Form(transposed, by_columns=transposed != sees_transpose)
 
 
 def _stack(parts: Sequence[jax.Array], platform: str) -> jax.Array:
     """Concatenates. On a CPU, XLA would store each of more than 8 parts once more on the way."""
-    if platform != "cpu" or len(parts) <= 8 or parts[0].size < 2**19:
+    small = parts[0].size < 2**19  # Then the copies cost less than compiling their removal.
+    if platform != "cpu" or len(parts) <= 8 or small:
         return jnp.concatenate(parts)
     *starts, count = itertools.accumulate(map(len, parts), initial=0)
     batch = jnp.zeros((count, *parts[0].shape[1:]), parts[0].dtype)

@@ -14,6 +14,8 @@ from torch.nn import functional
 # A float32 norm of a large matrix is off by 1e-4 on CPU and overflows near 1e19, so norms are
 # taken in float64. That copies its input, hence at most this many elements at a time.
 _CHUNK = 1 << 22
+
+# Ranks exchange one sum for each mesh, in a vector padded to a multiple of this.
 _SLOTS = 64
 
 
@@ -31,8 +33,9 @@ def clip_grad_norm_(
     Unlike `torch.nn.utils.clip_grad_norm_`, this takes DTensors of different meshes and plain
     tensors together. Each element counts once however it is sharded or replicated, and a
     `Partial` gradient counts as its sum. Plain tensors are taken to be replicated. Every rank
-    must call it, with its parameters in the same order. A rank waits for its device only if one
-    of its trainable DTensors has no gradient, or with `error_if_nonfinite`.
+    must call it with the same parameters in the same order, those of submeshes that it is not in
+    too: submeshes in the same place of two ranks' lists count as replicas. A rank waits for its
+    device only if one of its trainable DTensors has no gradient, or with `error_if_nonfinite`.
 
     Args:
         parameters: The parameters whose gradients to clip. A missing gradient counts as zeros.
@@ -99,8 +102,7 @@ def _global_norm(
             by_mesh.setdefault(param.device_mesh, []).append(param)
 
     plain = (p.grad for p in params if p.grad is not None and not isinstance(p, DTensor))
-    # One slot for the plain tensors, then one for each mesh. The order and the padding let ranks
-    # agree even if some do not list the parameters of a submesh that they are not in.
+    # One slot for the plain tensors, then one for each mesh, the largest first.
     meshes = sorted(by_mesh, key=lambda mesh: -mesh.size())
     sums = _power_sum(plain, order, device).reshape(1)
     sums = functional.pad(sums, (0, len(meshes) // _SLOTS * _SLOTS + _SLOTS - 1))

@@ -12,7 +12,7 @@ from muon_core.errors import state_misfit
 from muon_core.options import NUMBERS
 from muon_core.qk_clip import NO_MAXIMA, QKClip, find_layers, micro_batches
 from muon_core.routing import MUON, Route
-from muon_torch import adamw, agreement, binding, exchange, plan, scale, state
+from muon_torch import adamw, agreement, binding, exchange, local, plan, scale, state
 from muon_torch.entry import Entry, Settings
 from muon_torch.mesh import Meshes
 from muon_torch.qk_clip import Clipper
@@ -24,7 +24,7 @@ class Step:
 
     muon: list[Entry]
     adamw: list[Entry]
-    teams: list[plan.Team]
+    teams: list[plan.Team | plan.Local]
     bucket_bytes: int
     clipper: Clipper | None
     maxima: dict[str, list[Any]]
@@ -36,7 +36,10 @@ class Step:
         if self.muon:
             _count([entry.step for entry in self.muon])
             for team in self.teams:
-                exchange.run(team, self.muon, self.bucket_bytes)
+                if isinstance(team, plan.Local):
+                    local.run(team, self.muon)
+                else:
+                    exchange.run(team, self.muon, self.bucket_bytes)
             scale.share_neurons(self.muon)
         adamw.step(self.adamw)
         if self.clipper is not None:
@@ -89,7 +92,7 @@ class Engine:
         self._signature: Any = None
         self._binding: binding.Binding
         self._clipper: Clipper | None = None
-        self._plan: tuple[list[int], list[plan.Team]] | None = None
+        self._plan: tuple[list[int], list[plan.Team | plan.Local]] | None = None
         self._warned = False
 
     def __reduce__(self) -> Any:
@@ -212,7 +215,8 @@ class Engine:
 
 def _count(steps: list[torch.Tensor]) -> None:
     if steps[0].is_cpu and not torch.compiler.is_compiling():
-        torch._foreach_add_(steps, torch.ones(()), alpha=1)  # It would wrap a 1 for each of them.
+        # Given a Python number, it would make a tensor of it for each step.
+        torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)
     else:
         torch._foreach_add_(steps, 1)
 

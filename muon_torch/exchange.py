@@ -1,7 +1,6 @@
 """Orthogonalizes sharded parameters: each matrix once, on one owner, in a pipeline of buckets."""
 
 import collections
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,56 +11,12 @@ from muon_torch import apply, momentum, owner, wire
 from muon_torch.entry import Entry
 from muon_torch.mesh import Box, Coordinate, extent
 from muon_torch.plan import Bucket, Run, Team
-from muon_torch.products import by_columns
 
 
 def run(team: Team, entries: Sequence[Entry], bucket_bytes: int) -> None:
     """Updates the momentum and the weights of a team's slabs."""
-    if not team.is_alone:
-        momentum.advance([entries[i] for i in team.entries])
-        _Pipeline(team, entries, bucket_bytes).run()
-        return
-    batch = None
-    for ((runs,),) in team.buckets:
-        batch = _run_alone(entries, runs, batch)
-
-
-def _run_alone(
-    entries: Sequence[Entry], runs: list[Run], spare: torch.Tensor | None
-) -> torch.Tensor:
-    """Takes slabs of one kind through all stages as one batch, while they are in the cache.
-
-    Returns:
-        The memory of the batch. Passing it as the next `spare` saves a CPU its page faults.
-    """
-    first = entries[runs[0].entry]
-    view, counts = first.route.matrix_view, [run.stop - run.start for run in runs]
-    is_matrix = view.order == (0, 1)  # Then making views would cost more than a small one's sums.
-    pieces = [entries[run.entry] if is_matrix else _piece(entries, run) for run in runs]
-
-    def divide(batch: torch.Tensor) -> Sequence[torch.Tensor]:
-        return batch.unbind() if is_matrix else batch.split(counts)
-
-    *shape, rows, columns = sum(counts), *view.slab.shape
-    size = math.prod(shape) * rows * columns
-    fits = spare is not None and (len(spare), spare.dtype) == (size, first.dtype)
-    if spare is None or not fits or torch.compiler.is_compiling():
-        spare = first.param.new_empty(size, dtype=first.dtype)
-    if by_columns(pieces[0].param):
-        batch = spare.view(*shape, columns, rows).mT
-    else:
-        batch = spare.view(*shape, rows, columns)
-    momentum.advance(pieces)
-    for piece, place in zip(pieces, divide(batch), strict=True):
-        momentum.look_ahead_into(piece, place)
-    (directions,) = owner.directions(entries, [owner.Task(runs, batch)])
-    apply.step(pieces, divide(directions))
-    return spare
-
-
-def _piece(entries: Sequence[Entry], run: Run) -> Entry:
-    entry = entries[run.entry]
-    return entry.map(lambda tensor: run.pick(tensor, entry.route.matrix_view))
+    momentum.advance([entries[i] for i in team.entries])
+    _Pipeline(team, entries, bucket_bytes).run()
 
 
 class _Flight(NamedTuple):
@@ -118,7 +73,7 @@ class _Pipeline:
         """Starts sending our shard of each slab to its owner in our replica."""
         theirs, mine = self._runs(bucket, self._team.replicas.me), self._mine(bucket)
         sent = self._buffer([[self._encoded(run, None) for run in runs] for runs in theirs])
-        pieces = (_piece(self._entries, run) for runs in theirs for run in runs)
+        pieces = (run.piece(self._entries) for runs in theirs for run in runs)
         wire.encode(map(momentum.look_ahead, pieces), sent.pieces())
         return self._all_to_all(
             sent, [[self._encoded(run, s) for run in mine] for s in self._order]
@@ -129,7 +84,7 @@ class _Pipeline:
         tasks = []
         for run in self._mine(bucket):
             entry = self._entries[run.entry]
-            shape = run.stop - run.start, *entry.route.matrix_view.slab.shape
+            shape = run.slabs, *entry.route.matrix_view.slab.shape
             tasks.append(owner.Task([run], entry.param.new_empty(shape, dtype=entry.dtype)))
         places = [task.slabs[self._box(task.runs[0], s)] for s in self._order for task in tasks]
         wire.decode(received.pieces(), places)
@@ -168,7 +123,7 @@ class _Pipeline:
             if keep_bytes and sum(flight.sent.flat.nbytes for flight, _ in flying) <= keep_bytes:
                 return
             flight, runs = flying.popleft()
-            apply.step([_piece(self._entries, run) for run in runs], flight.wait().pieces())
+            apply.step([run.piece(self._entries) for run in runs], flight.wait().pieces())
 
     def _all_to_all(self, sent: wire.Buffer, shapes: list[list[wire.Shape]]) -> _Flight:
         group = self._team.shards.group
@@ -206,4 +161,4 @@ class _Pipeline:
         if shard is not None and layout.grid:
             at = layout.grid.peers(layout.along(view.outputs + view.inputs)).coordinates[shard]
         box = layout.box(at)
-        return slice(0, run.stop - run.start), *(box[axis] for axis in view.outputs + view.inputs)
+        return slice(0, run.slabs), *(box[axis] for axis in view.outputs + view.inputs)

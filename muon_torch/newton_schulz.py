@@ -16,7 +16,7 @@ from muon_torch.products import Products, by_columns, full_precision
 
 def platform(device: torch.device) -> str:
     """Returns the cost model's name for the kind of device."""
-    return {"cpu": "eager cpu", "xla": "tpu"}.get(device.type, "gpu")
+    return {"cpu": "torch cpu", "xla": "tpu"}.get(device.type, "gpu")
 
 
 def check_supported(iteration: Iteration, device: torch.device, dtype: str) -> None:

@@ -58,7 +58,7 @@ def _normuon(
     neurons = [_neurons(entries[run.entry], run) for run in runs]
     old = view.cut(torch.cat([stored for stored, _ in neurons]).reshape(-1, view.fan_out, 1))
     pairs = [scale.by_neuron(x, v, options) for x, v in zip(parts, old, strict=True)]
-    new = view.join([v for _, v in pairs], torch.cat).split([r.stop - r.start for r in runs])
+    new = view.join([v for _, v in pairs], torch.cat).split([run.slabs for run in runs])
     for run, (_, written), mean_square in zip(runs, neurons, new, strict=True):
         # Replicas that repeat the work would each add their copy to the sum.
         layout = entries[run.entry].layout

@@ -37,6 +37,16 @@ class Run(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def slabs(self) -> int:
+        """How many slabs there are."""
+        return self.stop - self.start
+
+    def piece(self, entries: Sequence[Entry]) -> Entry:
+        """Returns the part of the entry that holds these slabs."""
+        entry = entries[self.entry]
+        return entry.map(lambda tensor: self.pick(tensor, entry.route.matrix_view))
+
     def pick(self, tensor: torch.Tensor, view: View) -> torch.Tensor:
         """Returns these slabs as (slabs, *outputs, *inputs), sharing the tensor's memory."""
         ordered = tensor if view.order == (0, 1) else tensor.permute(view.order)
@@ -69,13 +79,14 @@ class Team:
     entries: Sequence[int]
     buckets: list[Bucket]
 
-    @property
-    def is_alone(self) -> bool:
-        """Whether there is nothing to exchange."""
-        return self.shards.group is None and self.replicas.group is None
+
+class Local(NamedTuple):
+    """Slabs that need not travel, in batches of one view, one group and one type."""
+
+    batches: list[list[Run]]
 
 
-def teams(entries: Sequence[Entry], bucket_bytes: int) -> list[Team]:
+def teams(entries: Sequence[Entry], bucket_bytes: int) -> list[Team | Local]:
     """Plans a step. Every rank of a team finds the same plan, and the teams in the same order."""
     place = functools.cache(_place)
     places = [place(entry.layout.grid, *_team_axes(entry)) for entry in entries]
@@ -85,12 +96,11 @@ def teams(entries: Sequence[Entry], bucket_bytes: int) -> list[Team]:
     ]
     # Teams of the same ranks, such as two dtypes on one mesh, are balanced together.
     loads: dict[frozenset[int], collections.Counter[int]] = {}
-    planned = []
+    planned: list[Team | Local] = []
     for (_, _, dtype, device), same in positions_by(keys).items():
         shards, replicas, owners = places[same[0]]
         if len(owners) == 1:
-            batches = _batches(entries, same, dtype, bucket_bytes)
-            planned.append(Team(shards, replicas, dtype, device, same, [[[x]] for x in batches]))
+            planned.append(Local([*_batches(entries, same, dtype, bucket_bytes)]))
             continue
         found = [x for i in same for x in _stacks(entries[i], i, dtype)]
         runs, stacks = [run for run, _ in found], [stack for _, stack in found]
@@ -114,7 +124,7 @@ def teams(entries: Sequence[Entry], bucket_bytes: int) -> list[Team]:
 def _batches(
     entries: Sequence[Entry], chosen: Sequence[int], dtype: torch.dtype, bucket_bytes: int
 ) -> Iterator[list[Run]]:
-    """Yields the buckets of slabs that need not travel: each is one chunk of the iteration."""
+    """Yields batches of one chunk each. A batch takes all its options from its first entry."""
     views = [entries[i].route.matrix_view for i in chosen]
     kinds = [
         (view.slab, view.order, entries[i].settings.group, entries[i].dtype)

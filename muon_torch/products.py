@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+_RUN = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,20 +22,20 @@ class Products:
     def normalize(
         self, x: torch.Tensor, eps: float, add_eps: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Works in place. Unless the norm is known to be safe, the largest entry is scaled to 1."""
+        """Works in place. Divides by the peak first where squares could overflow or underflow."""
         limits = torch.finfo(x.dtype)
+        safe = x.new_zeros((), dtype=torch.bool)
+        if can_look := x.is_cpu and type(x) is torch.Tensor:  # Not at a GPU's or a fake's values.
+            norm = _frobenius(x)
+            safe = norm.isfinite() & (norm > limits.tiny**0.3)  # Lost squares are then negligible.
         peak: Any = 1.0
-        norm = _frobenius(x) if x.is_cpu else None  # Elsewhere the host would wait for the answer.
-        if norm is None or not all(
-            limits.tiny**0.3 < n < limits.max for n in norm.view(-1).tolist()
-        ):
+        if not (can_look and safe.all()):
             peak = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True))
-            peak = peak.clamp_(limits.tiny**0.8, limits.max**0.8)
+            # The bounds keep the reciprocal a normal number.
+            peak = peak.clamp_(limits.tiny**0.8, limits.max**0.8).masked_fill_(safe, 1.0)
             norm = _frobenius(x.mul_(1 / peak))
-        norm = (norm + eps / peak if add_eps else norm.clamp(min=eps / peak)).clamp_(
-            min=limits.tiny
-        )
-        return x.mul_(1 / norm), norm * peak
+        norm = norm + eps / peak if add_eps else norm.clamp(min=eps / peak)
+        return x.mul_(1 / norm.clamp_(min=limits.tiny)), norm * peak
 
     def cast(self, x: torch.Tensor, dtype: str) -> torch.Tensor:
         """Returns x in the type of that name."""
@@ -45,18 +46,17 @@ class Products:
         if self.kernel:
             return _kernel_product(x, x)
         wide = x.float() if _is_emulated(x) else x
-        return self._from_triangle(wide, wide.mT, x.new_empty(len(x), x.shape[1], x.shape[1]))
+        return self._from_triangle(wide, wide.mT).to(x.dtype)
 
     def symmetric(
         self, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float, exactly: bool = False
     ) -> torch.Tensor:
-        """Returns alpha a b + beta a, in the memory of a unless a is b."""
+        """Returns alpha a b + beta a. Unless a is b, it may overwrite a."""
         if self.kernel:
             return _kernel_product(a, b, a, alpha, beta)
-        out = torch.empty_like(a) if a is b else a
-        if _is_emulated(a):
-            a, b = a.float(), b.float()
-        return self._from_triangle(a, b, out, alpha, beta, exactly)
+        left, right = (a.float(), b.float()) if _is_emulated(a) else (a, b)
+        out = None if a is b else a
+        return self._from_triangle(left, right, alpha, beta, exactly, out).to(a.dtype)
 
     def product(self, q: torch.Tensor, x: torch.Tensor, beta: float = 0.0) -> torch.Tensor:
         """Returns q x + beta x, laid out in memory like x, so that nothing is ever transposed."""
@@ -76,10 +76,10 @@ class Products:
         self,
         a: torch.Tensor,
         b: torch.Tensor,
-        out: torch.Tensor,
         alpha: float = 1.0,
         beta: float = 0.0,
         exactly: bool = False,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Computes the lower block triangle of alpha a b + beta a, and mirrors it.
 
@@ -88,7 +88,8 @@ class Products:
         """
         if len(self.edges) == 2:
             whole = _multiply(a, b, alpha, beta)
-            return (whole.lerp(whole.mT, 0.5) if exactly else whole).to(out.dtype)
+            return whole.lerp(whole.mT, 0.5) if exactly else whole
+        out = a.new_empty(len(a), a.shape[1], a.shape[1]) if out is None else out
         for start, stop in itertools.pairwise(self.edges):
             row = _multiply(a[:, start:stop], b[:, :, :stop], alpha, beta)
             out[:, start:stop, :stop] = row
@@ -115,8 +116,10 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float) -> to
 def _frobenius(x: torch.Tensor) -> torch.Tensor:
     """Sums in short runs, since on a CPU torch's own norm loses four digits on a large matrix."""
     flat = (x.mT if by_columns(x) else x).flatten(1)
-    runs = flat.unflatten(1, (-1, math.gcd(flat.shape[1], 512)))
-    return torch.linalg.vector_norm(runs, dim=2).square_().sum(1).sqrt_()[:, None, None]
+    whole = flat.shape[1] // _RUN
+    runs, rest = flat[:, : whole * _RUN].unflatten(1, (whole, _RUN)), flat[:, whole * _RUN :]
+    total = torch.linalg.vector_norm(runs, dim=2).square_().sum(1) + rest.square().sum(1)
+    return total.sqrt_()[:, None, None]
 
 
 def _kernel_product(*operands: Any) -> torch.Tensor:

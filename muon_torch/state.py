@@ -27,7 +27,7 @@ _SLOTS = {key: slot for slot, key in KEYS.items()}
 
 def fill(state: State, param: torch.Tensor, route: Route, options: Options) -> None:
     """Adds whatever `state` lacks. NorMuon's is small, and every rank holds all of it."""
-    state["step"] = state.get("step", torch.zeros(())).to(param.device, torch.float32)
+    state["step"] = state.get("step", torch.zeros((), device="cpu")).to(param.device, torch.float32)
     for slot, (shape, dtype_name) in route.state(options).items():
         key, dtype = KEYS[slot], getattr(torch, dtype_name)
         if key in state:

@@ -44,3 +44,11 @@ def test_orthogonalize_leaves_its_argument_alone(compiled):
     function = muon_torch.orthogonalize
     (torch.compile(function, backend="eager") if compiled else function)(x)
     np.testing.assert_array_equal(x, np.arange(24.0).reshape(4, 6))
+
+
+@pytest.mark.parametrize("neighbour", [0.0, 1e30, np.nan])
+def test_a_neighbour_in_the_batch_changes_no_bit(neighbour):
+    x = torch.randn(2, 64, 97, generator=torch.Generator().manual_seed(0))
+    expected = muon_torch.orthogonalize(x)[0]
+    x[1] *= neighbour
+    np.testing.assert_array_equal(muon_torch.orthogonalize(x)[0], expected)

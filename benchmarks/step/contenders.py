@@ -46,8 +46,8 @@ class Contender:
         if self.role == "twin":
             options = Options(ns_dtype=dtype, reproducible=self.name.endswith("+reproducible"))
             iteration = options.iteration("triton" if self.name.endswith("+triton") else None)
-            is_eager = (self.framework, platform) == ("torch", "cpu")
-            return schedule(n, m, iteration, "eager cpu" if is_eager else platform, "float32").flops
+            on_cpu = (self.framework, platform) == ("torch", "cpu")
+            return schedule(n, m, iteration, "torch cpu" if on_cpu else platform, "float32").flops
         if self.name == "gram-newton-schulz" and n < m:
             return n * n * (8 * m + 28 * n)  # four products with X, fourteen between n x n matrices
         return n * n * (20 * m + 10 * n)

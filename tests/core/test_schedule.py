@@ -17,7 +17,7 @@ from muon_core.schedule import schedule, slab_flops
 from tests.core.support import CountingProducts, examples
 
 sides = st.integers(1, 300) | st.integers(1, 20_000)
-platforms = st.sampled_from(["cpu", "eager cpu", "gpu", "tpu"])
+platforms = st.sampled_from(["cpu", "torch cpu", "gpu", "tpu"])
 keywords = st.fixed_dictionaries(
     {
         "ns_coefficients": st.sampled_from([*PRESETS, (2.0, -1.5, 0.5), (1.5, -0.5, 0.0)]),

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.optim import lr_scheduler
 
 from muon_torch import Muon
@@ -232,3 +233,23 @@ def test_plain_leaf_tensors_can_be_optimized():
         optimizer.step()
     assert (weight - target).norm() < 0.2 * target.norm()
     assert "momentum" in repr(optimizer)
+
+
+def test_the_default_device_does_not_matter():
+    trial = small_trial()
+
+    def step():
+        with torch.device("meta"):
+            trial.optimizer.step()
+
+    trial.run(2, step=step)
+    assert {state["step"].item() for state in trial.optimizer.state.values()} == {2}
+
+
+def test_a_dry_run_on_fake_tensors_makes_the_state():
+    with FakeTensorMode():
+        weight = torch.zeros(6, 8, requires_grad=True)
+        weight.grad = torch.ones(6, 8)
+        optimizer = Muon([weight])
+        optimizer.step()
+    assert optimizer.state[weight]["momentum_buffer"].shape == (6, 8)
