@@ -17,7 +17,7 @@ from muon_core.options import HALF_DTYPES, Iteration
 from muon_core.schedule import slab_flops
 from muon_jax import exact, wire
 from muon_jax.mesh import Axes, Layout
-from muon_jax.newton_schulz import orthogonalize_slabs, split_like
+from muon_jax.newton_schulz import orthogonalize_slabs
 from muon_jax.rounds import Team, even_round, mixed_round
 
 
@@ -145,7 +145,7 @@ def _share(
 
     out = list(slabs)
     for kind, same in members.items():
-        pieces = split_like(jnp.concatenate(results[kind]), [slabs[i] for i in same])
+        pieces = lax.split(jnp.concatenate(results[kind]), [len(slabs[i]) for i in same])
         for i, x in zip(same, pieces, strict=True):
             out[i] = x.astype(dtype)
     return out

@@ -18,6 +18,7 @@ from muon_core.options import Iteration, working_dtype
 from muon_core.schedule import Schedule, schedule
 from muon_jax import exact
 from muon_jax.products import Products
+from muon_jax.stacking import stack, unstack
 
 
 def orthogonalize_slabs(
@@ -35,19 +36,14 @@ def orthogonalize_slabs(
     keys = [(x.shape[1:], x.dtype, form.by_columns) for x, form in zip(stored, forms, strict=True)]
     for (*_, by_columns), same in positions_by(keys).items():
         parts = [stored[i] for i in same]
-        batch = _in_chunks(_stack(parts, platform), eps, iteration, platform, by_columns)
-        for i, x in zip(same, split_like(batch, parts), strict=True):
+        batch = _in_chunks(stack(parts, platform), eps, iteration, platform, by_columns)
+        for i, x in zip(same, unstack(batch, parts, platform), strict=True):
             pieces[i] = x.mT if forms[i].transposed else x
     done = iter(pieces)
     return [
         view.join(list(itertools.islice(done, len(cut))), jnp.concatenate)
         for view, cut in zip(views, cuts, strict=True)
     ]
-
-
-def split_like(x: jax.Array, parts: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Undoes `jnp.concatenate(parts)`."""
-    return lax.split(x, [len(part) for part in parts])
 
 
 class _Form(NamedTuple):
@@ -69,18 +65,6 @@ def _form(shape: tuple[int, ...], view: View, iteration: Iteration) -> _Form:
         return _Form(transposed, False)  # Either way round gives the same update.
     sees_transpose = fan_out > fan_in  # The iteration wants the short side first.
     return _Form(transposed, by_columns=transposed != sees_transpose)
-
-
-def _stack(parts: Sequence[jax.Array], platform: str) -> jax.Array:
-    """Concatenates. On a CPU, XLA would store each of more than 8 parts once more on the way."""
-    small = parts[0].size < 2**19  # Then the copies cost less than compiling their removal.
-    if platform != "cpu" or len(parts) <= 8 or small:
-        return jnp.concatenate(parts)
-    *starts, count = itertools.accumulate(map(len, parts), initial=0)
-    batch = jnp.zeros((count, *parts[0].shape[1:]), parts[0].dtype)
-    for start, part in zip(starts, parts, strict=True):
-        batch = lax.dynamic_update_slice_in_dim(batch, part, start, 0)
-    return batch
 
 
 @functools.partial(jax.jit, static_argnames=("iteration", "platform", "by_columns"))

@@ -25,6 +25,7 @@ def run(work: Local, entries: Sequence[Entry]) -> None:
             momentum.look_ahead_into(piece, place)
         (directions,) = owner.directions(entries, [owner.Task(runs, batch)])
         apply.step(pieces, _divide(directions, runs, is_plain))
+        del directions  # Or they would stay beside those of the next batch.
 
 
 def _workspace(like: Entry, slabs: int, last: torch.Tensor | None) -> torch.Tensor:
