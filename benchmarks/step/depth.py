@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from statistics import fmean
 
 from benchmarks.shapes import gpt2
 from benchmarks.step.compare import in_turn, progress
@@ -60,6 +61,8 @@ def _grow(
     for index in range(settings.repeats):
         progress(f"depth: round {index + 1} of {settings.repeats} of {name}")
         for run in in_turn(runs, index):
-            run.seconds.append(worker("sample", str(run.layers)))
+            # Both depths are timed for equally long, so that a short pause cannot favour either.
+            steps = GROWTH * layers // run.layers
+            run.seconds.append(fmean(worker("sample", str(run.layers)) for _ in range(steps)))
     worker("clear")
     return runs
