@@ -204,7 +204,8 @@ def main() -> None:
         }
         print_table("Llama-3-8B on CPU devices", rows, large=True)
     if "tpu" in tables:
-        rows = {"32 layers, FSDP 64": (llama3_8b(), Layout({"fsdp": 64}))}
+        # Scanned, as is usual on TPUs.
+        rows = {"32 scanned layers, FSDP 64": (llama3_8b(), Layout({"fsdp": 64}, stack_axis=0))}
         print_table("Llama-3-8B compiled for 64 TPU v5e chips", rows, large=True, tpu="v5e:8x8")
 
 

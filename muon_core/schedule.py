@@ -29,7 +29,7 @@ _PLATFORMS = {
     "cpu": _Platform(128, 4),
     "torch cpu": _Platform(96, 8),
     "gpu": _Platform(1024, 4),
-    "tpu": _Platform(1024, 4),
+    "tpu": _Platform(1024, 2),  # Its compiler is slow on each large product.
 }
 _BLOCK_ALIGNMENT = 32
 _TRITON_TILE = 128
