@@ -103,7 +103,7 @@ class Layout:
         x = x.sum(over, keepdims=True)
         for i, axes in enumerate(self._manual_axes):
             if axes and i in over:
-                x = lax.psum(x, axes)
+                x = lax.psum(_varying_over(x, axes), axes)
             elif axes:
                 x = lax.all_gather(x, axes, axis=i, tiled=True, to="invarying")
         return self.replicated(x.ndim).constrain(x)
@@ -253,5 +253,11 @@ def varying_axes(x: Any) -> frozenset[str]:
 
 def max_over_manual_axes(x: jax.Array) -> jax.Array:
     """Returns the maximum over the devices of the caller's `shard_map`, if there is one."""
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    return lax.pmax(x, tuple(manual)) if manual else x
+    manual = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    return lax.pmax(_varying_over(x, manual), manual) if manual else x
+
+
+def _varying_over(x: jax.Array, axes: Axes) -> jax.Array:
+    """Types x as varying along all these axes, since JAX 0.12 refuses to reduce over a mix."""
+    missing = tuple(axis for axis in axes if axis not in varying_axes(x))
+    return lax.pcast(x, missing, to="varying") if missing else x

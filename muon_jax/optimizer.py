@@ -183,7 +183,8 @@ class Optimizer:
 def _as_update(step: Any, grad: jax.Array, param: jax.Array, layout: Layout) -> jax.Array:
     """Gives a step the type that Optax's wrappers expect. A frozen parameter has None."""
     if step is None:
-        return param if param.dtype == jax.dtypes.float0 else jnp.zeros_like(param)
+        is_float0 = param.dtype == jax.dtypes.float0
+        return param if is_float0 else layout.constrain(jnp.zeros_like(param))
     return layout.constrain(step.astype(max(grad.dtype, param.dtype, key=lambda t: t.itemsize)))
 
 
