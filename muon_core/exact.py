@@ -43,6 +43,10 @@ class Exact(abc.ABC):
     def identity(self, like: Array) -> Array:
         """Returns the identity matrix that can be added to `like`."""
 
+    @abc.abstractmethod
+    def ramp(self, like: Array, length: int) -> Array:
+        """Returns the row 1, 2, ..., length, once for each matrix of `like`."""
+
     def times(self, a: Any, x: Array) -> Array:
         """Returns a x."""
         return self._narrow(self._constant(a) * self._widen(x))
@@ -64,7 +68,7 @@ class Exact(abc.ABC):
         squares = self._on_grid((rows * rows).sum(axis=-1, keepdims=True), -2, factors=1)
         total = self._constant(squares.sum(axis=-2, keepdims=True))
         norm = self.xp.maximum(self._constant(self.xp.sqrt(total)), self._constant(eps) / unit)
-        return self._narrow(x * self._constant(1 / norm)), norm * unit
+        return self._narrow(x * self._constant(1 / norm.clip(min=_FLOAT32_TINY))), norm * unit
 
     def cast(self, x: Array, dtype: str) -> Array:
         """Returns x, since everything here is float32."""
@@ -90,6 +94,10 @@ class Exact(abc.ABC):
     def add_identity(self, z: Array, a: float) -> Array:
         """Returns z + a I."""
         return self.combine(1.0, z, a, self.identity(z))
+
+    def add_outer(self, x: Array, column: Array, row: Array) -> Array:
+        """Returns x + column * row."""
+        return self.combine(1.0, x, column, row)
 
     def flush(self, x: Array) -> Array:
         """Returns x with zeros, of the same signs, for what float32 holds as subnormal."""

@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from muon_core.options import Iteration, working_dtype
+from muon_core.reflection import reflect, row_normal
 from muon_core.schedule import Schedule, Segment
 
 Array = Any
@@ -43,6 +44,12 @@ class Products(Protocol):
     def add_identity(self, z: Array, a: float) -> Array:
         """Returns z + a I."""
 
+    def add_outer(self, x: Array, column: Array, row: Array) -> Array:
+        """Returns x + column * row. x may be overwritten."""
+
+    def ramp(self, like: Array, length: int) -> Array:
+        """Returns the row 1, 2, ..., length, once for each matrix of `like`."""
+
 
 def newton_schulz(u: Array, eps: Any, iteration: Iteration, plan: Schedule, ops: Products) -> Array:
     """Pushes the singular values of each (n, m) matrix in `u`, n <= m, towards 1."""
@@ -52,10 +59,16 @@ def newton_schulz(u: Array, eps: Any, iteration: Iteration, plan: Schedule, ops:
     else:
         floor = eps / norm / norm if iteration.optax_eps else eps
         x, gram = _precondition(x, floor, iteration.preconditioning, plan.dtype, ops)
+    if plan.reflected:
+        normal = row_normal(x, ops)
+        x = reflect(x, normal, ops)
+        if gram is not None:
+            gram = reflect(reflect(gram, normal, ops).mT, normal, ops)
+            gram = (gram + gram.mT) / 2
     for segment in plan.segments:
         x = _segment(x, ops.gram(x) if gram is None else gram, segment, ops)
         gram = None
-    return x
+    return reflect(x, normal, ops) if plan.reflected else x
 
 
 def _segment(x: Array, r: Array, rows: Segment, ops: Products) -> Array:

@@ -38,6 +38,9 @@ _TRITON_TILE = 128
 _SMALL_IN_HALF = 128
 _SMALL_IN_FLOAT32 = 512
 
+# Up to these sides, no sum is long enough for its rounding errors to add up to 1e-3.
+_UNREFLECTED = 192, 512
+
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
@@ -46,15 +49,17 @@ class Schedule:
     Attributes:
         segments: The steps, divided at the restarts. A segment of one step is a standard step;
             a longer one iterates on the Gram matrix.
+        reflected: Whether to iterate on a mirror image of the matrix. See `reflection`.
         edges: Where the block rows of a symmetric product begin and end, from 0 to n.
         dtype: The type of the products.
-        flops: The cost of all products.
+        flops: The cost of all products, apart from a reflection's few with a vector.
         chunk: How many such matrices to batch at most.
         lanes: Into how many independent parts to divide each of several chunks. XLA gives a small
             product one core of a CPU, so only other products can keep a second core busy.
     """
 
     segments: tuple[Segment, ...]
+    reflected: bool
     edges: tuple[int, ...]
     dtype: str
     flops: int
@@ -91,7 +96,9 @@ def schedule(n: int, m: int, iteration: Iteration, platform: str, param_dtype: s
     flops = sum(cost(len(segment)) for segment in segments)
     blocks = len(edges) - 1
     lanes = 2 if platform == "cpu" and blocks == 1 and not iteration.reproducible else 1
-    return Schedule(segments, edges, dtype, flops, _chunk(n * m, blocks, platform), lanes)
+    chunk = _chunk(n * m, blocks, platform)
+    reflected = dtype not in HALF_DTYPES and (n > _UNREFLECTED[0] or m > _UNREFLECTED[1])
+    return Schedule(segments, reflected, edges, dtype, flops, chunk, lanes)
 
 
 def slab_flops(view: View, iteration: Iteration, platform: str, param_dtype: str) -> int:

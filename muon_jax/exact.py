@@ -11,12 +11,14 @@ from jax import lax
 from jax.interpreters import mlir
 
 from muon_core import exact
+from muon_jax.products import Products
 
 
 class Exact(exact.Exact):
     """Use it through `arithmetic`."""
 
     xp = jnp
+    ramp = staticmethod(Products.ramp)
 
     def to_float64(self, x: Any) -> jax.Array:
         """Converts an array or a Python number."""

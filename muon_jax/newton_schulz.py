@@ -74,7 +74,7 @@ def _in_chunks(
     """Overwrites one chunk after another, so neither program nor workspace grows with the batch."""
     count, n, m = batch.shape
     plan = schedule(n, m, iteration, platform, batch.dtype.name)
-    ops = Products(plan.edges, by_columns)
+    ops = Products(plan.edges, by_columns, plan.reflected and platform == "cpu")
 
     def lane(u: jax.Array) -> jax.Array:
         x = _iterate(u.mT if by_columns else u, eps, iteration, plan, ops)

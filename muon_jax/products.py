@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from muon_core.options import HALF_DTYPES
+from muon_core.reflection import fixed_normal, reflect
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +20,13 @@ class Products:
         edges: Where the blocks begin and end.
         by_columns: Whether x lies transposed in memory. The results then do too, and the
             transposes around them cancel.
+        reflects_columns: Whether to take x x^T from a mirror image without equal columns, which
+            gives the same matrix. XLA's CPU kernels add up to 2,048 terms in one run.
     """
 
     edges: tuple[int, ...]
     by_columns: bool = False
+    reflects_columns: bool = False
 
     def normalize(self, x: jax.Array, eps: Any, add_eps: bool) -> tuple[jax.Array, jax.Array]:
         """Divides by the largest entry first, so that no square overflows or underflows."""
@@ -43,6 +47,9 @@ class Products:
 
     def gram(self, x: jax.Array) -> jax.Array:
         """Returns x x^T."""
+        if self.reflects_columns:
+            ops = Products(self.edges, not self.by_columns)
+            x = reflect(x.mT, fixed_normal(x.mT, ops), ops).mT
         return self.symmetric(x, x, 1.0, 0.0)
 
     def symmetric(
@@ -66,7 +73,7 @@ class Products:
 
     def product(self, q: jax.Array, x: jax.Array, beta: float = 0.0) -> jax.Array:
         """Returns q x + beta x."""
-        if self.by_columns:
+        if self.by_columns and x.shape[1] <= x.shape[2]:  # The tall x^T then lies by rows.
             return _dot(x.mT, q, 2, 1.0, x.mT, beta).astype(x.dtype).mT
         return _dot(q, x, 1, 1.0, x, beta).astype(x.dtype)
 
@@ -74,6 +81,15 @@ class Products:
         """Returns z + a I, rounded once."""
         wide = z.astype(_accumulator(z))
         return (wide + a * jnp.eye(z.shape[-1], dtype=wide.dtype)[None]).astype(z.dtype)
+
+    def add_outer(self, x: jax.Array, column: jax.Array, row: jax.Array) -> jax.Array:
+        """Returns x + column * row."""
+        return (x.mT + column.mT * row.mT).mT if self.by_columns else x + column * row
+
+    @staticmethod
+    def ramp(like: jax.Array, length: int) -> jax.Array:
+        """Returns the row 1, 2, ..., length, once for each matrix of `like`."""
+        return lax.broadcasted_iota(like.dtype, (len(like), 1, length), 2) + 1
 
 
 def _accumulator(x: jax.Array) -> Any:

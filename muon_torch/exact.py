@@ -5,12 +5,14 @@ from typing import Any
 import torch
 
 from muon_core import exact
+from muon_torch.products import Products
 
 
 class Exact(exact.Exact):
     """Use the instance `EXACT`."""
 
     xp = torch
+    ramp = staticmethod(Products.ramp)
 
     def to_float64(self, x: Any) -> torch.Tensor:
         """Converts a tensor or a Python number."""

@@ -62,7 +62,7 @@ class Products:
         """Returns q x + beta x, laid out in memory like x, so that nothing is ever transposed."""
         if _is_emulated(x):
             return self.product(q.float(), x.float(), beta).to(x.dtype)
-        if by_columns(x):
+        if by_columns(x) and q.shape[1] > 1:  # A single row is fast only on the left.
             return _multiply(x.mT, q.mT, 1.0, beta).mT
         return torch.baddbmm(x, q, x, beta=beta) if beta else torch.bmm(q, x)
 
@@ -71,6 +71,16 @@ class Products:
         out = z.clone()
         out.diagonal(dim1=-2, dim2=-1).add_(a)
         return out
+
+    def add_outer(self, x: torch.Tensor, column: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
+        """Adds column * row to x, in place."""
+        return x.addcmul_(column, row)
+
+    @staticmethod
+    def ramp(like: torch.Tensor, length: int) -> torch.Tensor:
+        """Returns the row 1, 2, ..., length, once for each matrix of `like`."""
+        row = torch.arange(1, length + 1, dtype=like.dtype, device=like.device)
+        return row.expand(len(like), 1, length)
 
     def _from_triangle(
         self,

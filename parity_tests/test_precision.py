@@ -17,6 +17,7 @@ from muon_parity.torch_driver import TorchDriver
 from parity_tests.support import (
     FIVE_STEP_PRESETS,
     FLOAT64,
+    GAUSSIAN,
     ILL_CONDITIONED,
     PRESETS,
     assert_parity,
@@ -70,21 +71,44 @@ def assert_auto_is_as_good_as_standard(twin, x, expected, names, floor=0.0, **op
     ids=str,
 )
 def test_float32_at_larger_sizes(shape, preset):
-    problem = every_kind(shape, 1)
-    if min(shape) >= 512:  # The next test has this case.
-        for arrays in (problem.params, problem.rules, *problem.grads):
-            del arrays["constant"]
-    assert_parity(problem, float32_limit, ns_coefficients=preset)
+    assert_parity(every_kind(shape, 1), float32_limit, ns_coefficients=preset)
 
 
 @each_twin
-@pytest.mark.parametrize("shape", [(512, 800), slow((768, 3072))], ids=str)
-def test_identical_rows_in_a_large_matrix_are_the_documented_exception(shape, twin):
-    """Sums of equal terms round one way, and a long Gram segment amplifies that."""
-    x = gradients.constant(shape, 1)
-    expected = np.full(x.shape, oracle.orthogonalize([[1.0]]).item() / x.size**0.5)
-    assert relative_error(orthogonalize(twin, x), expected) < 1e-2
-    assert relative_error(orthogonalize(twin, x, ns_method="standard"), expected) < ILL_CONDITIONED
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((512, 800), {}),
+        ((2000, 128), {"ns_coefficients": "polar_express"}),
+        slow((768, 3072), {}),
+        slow((768, 3072), {"reproducible": True}),
+        slow((8192, 512), {}),
+        slow((255, 2000), {"ns_coefficients": "polar_express", "ns_method": "standard"}),
+    ],
+    ids=str,
+)
+def test_equal_rows_or_columns_keep_the_float32_limit(shape, options, twin):
+    """They make long sums of equal terms, whose rounding errors all point one way."""
+    left, right = (np.random.default_rng(side).normal(size=side) for side in shape)
+    pairs = [(left**0, right**0), (left**0, right), (left, right**0), (np.sign(left), right)]
+    x = np.stack([np.outer(*pair) for pair in pairs]).astype(np.float32)
+    gain = oracle.orthogonalize([[1.0]], options.get("ns_coefficients", "original")).item()
+    for result, given in zip(orthogonalize(twin, x, **options), as_float64(x), strict=True):
+        assert relative_error(result, gain * given / np.linalg.norm(given)) < ILL_CONDITIONED
+
+
+@each_twin
+@pytest.mark.parametrize("kind", ["frobenius", "aol", "schatten"])
+def test_in_a_long_matrix_zeros_stay_zero_and_faint_rows_stay_accurate(kind, twin):
+    """NorMuon would raise any noise in them to full size."""
+    x = gradients.gaussian((16, 600), 2)
+    x[0, 3], x[0, :, 5], x[1] = 0, 0, 0
+    x[0, 7] *= 1e-5
+    result = orthogonalize(twin, x, preconditioning=kind)
+    assert not result[x == 0].any()
+    expected = oracle.orthogonalize(x[0], preconditioning=kind)
+    assert relative_error(result[0], expected) < GAUSSIAN
+    assert relative_error(result[0, 7], expected[7]) < GAUSSIAN
 
 
 @pytest.mark.parametrize(

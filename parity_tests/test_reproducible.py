@@ -126,11 +126,12 @@ def test_batching_splitting_and_transposing_change_nothing(twin):
         np.testing.assert_array_equal(ours["kernel"].swapaxes(1, 2), expected["w"])
 
 
-def test_tiny_subnormal_huge_and_zero_values():
-    grad = gradients.gaussian((8, 20), 12).astype(np.float64)
+@pytest.mark.parametrize("columns", [20, 520], ids=["plain", "reflected"])
+def test_tiny_subnormal_huge_and_zero_values(columns):
+    grad = gradients.gaussian((8, columns), 12).astype(np.float64)
     scales = {f"1e{power}": 10.0**power for power in (-44, -40, -38, -37, -36, -30, -16, 30, 37)}
     scales["zero"] = 0.0
-    scales["mixed"] = np.logspace(-44, 0, 160).reshape(8, 20)
+    scales["mixed"] = np.logspace(-44, 0, 8 * columns).reshape(8, columns)
     scales["fading"] = 1e-36 * (np.arange(12) == 0)[:, None, None]
     history = {name: (grad * scale).astype(np.float32) for name, scale in scales.items()}
     weights = (grad[0] * np.logspace(-44, 0, 8)[:, None]).astype(np.float32)

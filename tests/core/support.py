@@ -37,10 +37,20 @@ class CountingProducts:
         return out
 
     def product(self, q, x, beta=0.0):
+        if q.shape[1] == 1 < q.shape[2]:  # A reflection's vector, which the cost model leaves out.
+            return q @ x
         return self._multiply(q, x) + beta * x
 
     def add_identity(self, z, a):
         return z + a * np.eye(z.shape[-1])
+
+    def add_outer(self, x, column, row):
+        out = x + column * row
+        x[:] = np.nan
+        return out
+
+    def ramp(self, like, length):
+        return np.tile(np.arange(1.0, length + 1), (len(like), 1, 1))
 
     def _from_triangle(self, a, b):
         out = np.zeros((len(a), a.shape[1], a.shape[1]))

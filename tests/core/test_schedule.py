@@ -81,6 +81,11 @@ def test_so_do_schedules_with_block_triangles(n, m, kernel):
     assert len(check_against_a_run(n, m, kernel).edges) > 2
 
 
+@pytest.mark.parametrize("kind", ["frobenius", "aol", "schatten"])
+def test_and_so_do_schedules_that_work_on_a_mirror_image(kind):
+    assert check_against_a_run(12, 600, preconditioning=kind).reflected
+
+
 @examples
 @given(sides, sides, platforms, keywords)
 def test_a_schedule_runs_each_step_once_over_blocks_that_cover_the_side(n, m, platform, options):
