@@ -44,8 +44,12 @@ class Exact(abc.ABC):
         """Returns the identity matrix that can be added to `like`."""
 
     @abc.abstractmethod
-    def ramp(self, like: Array, length: int) -> Array:
-        """Returns the row 1, 2, ..., length, once for each matrix of `like`."""
+    def ramp(self, like: Array) -> Array:
+        """Returns the row 1, 2, ..., n, once for each (n, m) matrix of `like`."""
+
+    @abc.abstractmethod
+    def best_column(self, x: Array, scores: Array) -> Array:
+        """Returns, as a row, the first column of x that has the highest score."""
 
     def times(self, a: Any, x: Array) -> Array:
         """Returns a x."""

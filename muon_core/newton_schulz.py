@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from muon_core.options import Iteration, working_dtype
-from muon_core.reflection import reflect, row_normal
+from muon_core.reflection import normal_for, reflect
 from muon_core.schedule import Schedule, Segment
 
 Array = Any
@@ -47,8 +47,11 @@ class Products(Protocol):
     def add_outer(self, x: Array, column: Array, row: Array) -> Array:
         """Returns x + column * row. x may be overwritten."""
 
-    def ramp(self, like: Array, length: int) -> Array:
-        """Returns the row 1, 2, ..., length, once for each matrix of `like`."""
+    def ramp(self, like: Array) -> Array:
+        """Returns the row 1, 2, ..., n, once for each (n, m) matrix of `like`."""
+
+    def best_column(self, x: Array, scores: Array) -> Array:
+        """Returns, as a row, the first column of x that has the highest score."""
 
 
 def newton_schulz(u: Array, eps: Any, iteration: Iteration, plan: Schedule, ops: Products) -> Array:
@@ -60,7 +63,7 @@ def newton_schulz(u: Array, eps: Any, iteration: Iteration, plan: Schedule, ops:
         floor = eps / norm / norm if iteration.optax_eps else eps
         x, gram = _precondition(x, floor, iteration.preconditioning, plan.dtype, ops)
     if plan.reflected:
-        normal = row_normal(x, ops)
+        normal = normal_for(x, ops)
         x = reflect(x, normal, ops)
         if gram is not None:
             gram = reflect(reflect(gram, normal, ops).mT, normal, ops)

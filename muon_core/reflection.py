@@ -18,17 +18,14 @@ def reflect(x: Array, normal: Array, ops: "Products") -> Array:
     return ops.add_outer(x, -2 * normal.mT, ops.product(normal, x))
 
 
-def row_normal(x: Array, ops: "Products") -> Array:
-    """Returns a normal that changes each row of x in proportion to it, so zero rows stay zero."""
-    down, across = (_scrambled(x, length, ops) for length in x.shape[1:])
-    return ops.normalize(down * ops.product(across, x.mT), 0.0, False)[0]
+def normal_for(x: Array, ops: "Products") -> Array:
+    """Returns a normal whose reflection makes the equal rows of x unequal.
 
-
-def fixed_normal(x: Array, ops: "Products") -> Array:
-    """Returns a normal that depends only on the shape of x, which saves a pass over it."""
-    return ops.normalize(_scrambled(x, x.shape[1], ops), 0.0, False)[0]
-
-
-def _scrambled(like: Array, length: int, ops: "Products") -> Array:
-    """Returns integers with a small mean. The mirror then moves x little, and adds little noise."""
-    return ops.ramp(like, length) % 251 * 97 % 251 - 120
+    It is a large column of x with scrambled signs and sizes, so it mixes only rows that share that
+    column. Zero rows and the zeros around separate blocks then stay exact, as NorMuon and cautious
+    weight decay need.
+    """
+    # 251 odd integers, shuffled. Their mean is small, so x moves little and gains little noise.
+    scrambled = ops.ramp(x) % 251 * 97 % 251 * 2 - 241
+    column = ops.best_column(x, abs(ops.product(scrambled, x)))
+    return ops.normalize(scrambled * column, 0.0, False)[0]

@@ -19,6 +19,7 @@ class Exact(exact.Exact):
 
     xp = jnp
     ramp = staticmethod(Products.ramp)
+    best_column = staticmethod(Products.best_column)
 
     def to_float64(self, x: Any) -> jax.Array:
         """Converts an array or a Python number."""

@@ -20,6 +20,9 @@ from muon_jax import exact
 from muon_jax.products import Products
 from muon_jax.stacking import stack, unstack
 
+# XLA's CPU kernels add up to 2,048 terms in one run. The bias of this many equal ones is harmless.
+_LONGEST_RUN = 1024
+
 
 def orthogonalize_slabs(
     slabs: Sequence[jax.Array], views: Sequence[View], eps: Any, iteration: Iteration, platform: str
@@ -74,7 +77,8 @@ def _in_chunks(
     """Overwrites one chunk after another, so neither program nor workspace grows with the batch."""
     count, n, m = batch.shape
     plan = schedule(n, m, iteration, platform, batch.dtype.name)
-    ops = Products(plan.edges, by_columns, plan.reflected and platform == "cpu")
+    long_runs = platform == "cpu" and max(n, m) > _LONGEST_RUN
+    ops = Products(plan.edges, by_columns, reflects_columns=plan.reflected and long_runs)
 
     def lane(u: jax.Array) -> jax.Array:
         x = _iterate(u.mT if by_columns else u, eps, iteration, plan, ops)

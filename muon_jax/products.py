@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from muon_core.options import HALF_DTYPES
-from muon_core.reflection import fixed_normal, reflect
+from muon_core.reflection import normal_for, reflect
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Products:
         by_columns: Whether x lies transposed in memory. The results then do too, and the
             transposes around them cancel.
         reflects_columns: Whether to take x x^T from a mirror image without equal columns, which
-            gives the same matrix. XLA's CPU kernels add up to 2,048 terms in one run.
+            gives the same matrix.
     """
 
     edges: tuple[int, ...]
@@ -49,7 +49,7 @@ class Products:
         """Returns x x^T."""
         if self.reflects_columns:
             ops = Products(self.edges, not self.by_columns)
-            x = reflect(x.mT, fixed_normal(x.mT, ops), ops).mT
+            x = reflect(x.mT, normal_for(x.mT, ops), ops).mT
         return self.symmetric(x, x, 1.0, 0.0)
 
     def symmetric(
@@ -73,7 +73,7 @@ class Products:
 
     def product(self, q: jax.Array, x: jax.Array, beta: float = 0.0) -> jax.Array:
         """Returns q x + beta x."""
-        if self.by_columns and x.shape[1] <= x.shape[2]:  # The tall x^T then lies by rows.
+        if self.by_columns:
             return _dot(x.mT, q, 2, 1.0, x.mT, beta).astype(x.dtype).mT
         return _dot(q, x, 1, 1.0, x, beta).astype(x.dtype)
 
@@ -87,9 +87,16 @@ class Products:
         return (x.mT + column.mT * row.mT).mT if self.by_columns else x + column * row
 
     @staticmethod
-    def ramp(like: jax.Array, length: int) -> jax.Array:
-        """Returns the row 1, 2, ..., length, once for each matrix of `like`."""
-        return lax.broadcasted_iota(like.dtype, (len(like), 1, length), 2) + 1
+    def ramp(like: jax.Array) -> jax.Array:
+        """Returns the row 1, 2, ..., n, once for each (n, m) matrix of `like`."""
+        ones = jnp.ones_like(like[:, :1, :1])  # Sharded like the batch.
+        return ones + jnp.arange(like.shape[1], dtype=like.dtype)[None, None]
+
+    @staticmethod
+    def best_column(x: jax.Array, scores: jax.Array) -> jax.Array:
+        """Returns, as a row, the first column of x that has the highest score."""
+        best = lax.argmax(scores, 2, jnp.int32)  # int64 would not outlive the exact arithmetic.
+        return jnp.take_along_axis(x, best[:, None], 2, mode="clip").mT
 
 
 def _accumulator(x: jax.Array) -> Any:

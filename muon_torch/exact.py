@@ -13,6 +13,7 @@ class Exact(exact.Exact):
 
     xp = torch
     ramp = staticmethod(Products.ramp)
+    best_column = staticmethod(Products.best_column)
 
     def to_float64(self, x: Any) -> torch.Tensor:
         """Converts a tensor or a Python number."""

@@ -77,10 +77,15 @@ class Products:
         return x.addcmul_(column, row)
 
     @staticmethod
-    def ramp(like: torch.Tensor, length: int) -> torch.Tensor:
-        """Returns the row 1, 2, ..., length, once for each matrix of `like`."""
-        row = torch.arange(1, length + 1, dtype=like.dtype, device=like.device)
-        return row.expand(len(like), 1, length)
+    def ramp(like: torch.Tensor) -> torch.Tensor:
+        """Returns the row 1, 2, ..., n, once for each (n, m) matrix of `like`."""
+        count, n, _ = like.shape
+        return torch.arange(1, n + 1, dtype=like.dtype, device=like.device).expand(count, 1, n)
+
+    @staticmethod
+    def best_column(x: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Returns, as a row, the first column of x that has the highest score."""
+        return x.gather(2, scores.argmax(2, keepdim=True).expand(-1, x.shape[1], 1)).mT
 
     def _from_triangle(
         self,

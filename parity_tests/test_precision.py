@@ -111,6 +111,16 @@ def test_in_a_long_matrix_zeros_stay_zero_and_faint_rows_stay_accurate(kind, twi
     assert relative_error(result[0, 7], expected[7]) < GAUSSIAN
 
 
+@each_twin
+def test_the_zeros_around_separate_blocks_stay_zero(twin):
+    """Cautious weight decay would take the sign of any noise there."""
+    x = gradients.gaussian((16, 1200), 1)[0]
+    x[:8, :600] = x[8:, 600:] = 0
+    result = orthogonalize(twin, x)
+    assert not result[x == 0].any()
+    assert relative_error(result, oracle.orthogonalize(x)) < GAUSSIAN
+
+
 @pytest.mark.parametrize(
     ("shape", "preset"),
     [((128, 512), "polar_express"), slow((257, 601), "original"), slow((768, 3072), "you")],

@@ -49,8 +49,11 @@ class CountingProducts:
         x[:] = np.nan
         return out
 
-    def ramp(self, like, length):
-        return np.tile(np.arange(1.0, length + 1), (len(like), 1, 1))
+    def ramp(self, like):
+        return np.tile(np.arange(1.0, like.shape[1] + 1), (len(like), 1, 1))
+
+    def best_column(self, x, scores):
+        return np.take_along_axis(x, scores.argmax(2, keepdims=True), 2).mT
 
     def _from_triangle(self, a, b):
         out = np.zeros((len(a), a.shape[1], a.shape[1]))

@@ -1,5 +1,7 @@
 """`orthogonalize` on its own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,14 +62,25 @@ def test_inside_shard_map_each_device_gets_its_own_block():
     assert relative_error(result, oracle.orthogonalize(x)) < FLOAT32_LIMIT
 
 
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_a_reflected_batch_that_a_partial_shard_map_leaves_sharded(reproducible):
+    mesh = make_mesh(x=4, y=2)
+    x = jax.device_put(gaussian(8, 4, 1100), NamedSharding(mesh, P(("x", "y"))))
+    body = functools.partial(orthogonalize, reproducible=reproducible, ns_steps=2)
+    with jax.set_mesh(mesh):
+        result = jit(jax.shard_map(body, in_specs=P("x"), out_specs=P("x"), axis_names={"x"}))(x)
+    assert relative_error(result, oracle.orthogonalize(x, ns_steps=2)) < FLOAT32_LIMIT
+
+
 def test_vmap():
     x = gaussian(8, 3, 24)
     expected = oracle.orthogonalize(x.swapaxes(0, 1))
     assert relative_error(jax.vmap(orthogonalize, in_axes=1)(x), expected) < FLOAT32_LIMIT
 
 
-def test_its_gradient_is_the_oracles_slope():
-    x, weights, direction = np.float64(gaussian(3, 4, 12))
+@pytest.mark.parametrize("columns", [12, 1100], ids=["plain", "reflected"])
+def test_its_gradient_is_the_oracles_slope(columns):
+    x, weights, direction = np.float64(gaussian(3, 4, columns))
     gradient = jit(jax.grad(lambda x: jnp.vdot(weights, orthogonalize(x))))(np.float32(x))
     ahead, behind = (oracle.orthogonalize(x + h * direction) for h in (1e-6, -1e-6))
     slope = np.vdot(weights, ahead - behind) / 2e-6
