@@ -211,8 +211,15 @@ def _on_host(x: Any) -> np.ndarray:
         return np.asarray(x)
     if not x.is_fully_addressable:
         return multihost_utils.process_allgather(x, tiled=True)
-    # An array keeps its host copy for as long as it lives, so read one that is about to die.
-    return np.asarray(jax.device_put(x, x.sharding, may_alias=False))
+    if x.is_fully_replicated:
+        # An array keeps its host copy for as long as it lives, so read one that is about to die.
+        return np.asarray(jax.device_put(x, x.sharding, may_alias=False))
+    # If JAX joined the shards, its threads could still hold the result while we fetch the next.
+    whole = np.empty(x.shape, x.dtype)
+    for shard in x.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = _on_host(shard.data)
+    return whole
 
 
 def _placed(whole: np.ndarray, like: Any) -> Any:
