@@ -15,7 +15,10 @@ _FLOAT16_TINY = 2.0**-14
 
 
 class Products(Protocol):
-    """The arithmetic of the iteration. Every array is a batch of matrices."""
+    """The arithmetic of the iteration. Every array is a batch of matrices.
+
+    `gram`, `add_identity` and `symmetric(a, a, ...)` may each overwrite their own last result.
+    """
 
     def normalize(self, x: Array, eps: Any, add_eps: bool) -> tuple[Array, Array]:
         """Returns x / max(norm, eps), or x / (norm + eps) if `add_eps`, and the divisor.

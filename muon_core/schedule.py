@@ -22,16 +22,16 @@ Segment = tuple[Row, ...]
 class _Platform(NamedTuple):
     block_side: int  # Narrower blocks of a symmetric product lose more speed than they save work.
     most_blocks: int  # Each block is a product of its own to compile and to launch.
+    alignment: int  # Blocks begin at multiples of the width that the kernels work in.
 
 
 # "cpu" is XLA's. Torch has other kernels there, and no products to compile.
 _PLATFORMS = {
-    "cpu": _Platform(128, 4),
-    "torch cpu": _Platform(96, 8),
-    "gpu": _Platform(1024, 4),
-    "tpu": _Platform(1024, 2),  # Its compiler is slow on each large product.
+    "cpu": _Platform(128, 4, 32),
+    "torch cpu": _Platform(96, 8, 48),
+    "gpu": _Platform(1024, 4, 32),
+    "tpu": _Platform(1024, 2, 32),  # Its compiler is slow on each large product.
 }
-_BLOCK_ALIGNMENT = 32
 _TRITON_TILE = 128
 
 # Below these sides a restart costs little, so the limits of `_limits` are tighter.
@@ -50,7 +50,7 @@ class Schedule:
         segments: The steps, divided at the restarts. A segment of one step is a standard step;
             a longer one iterates on the Gram matrix.
         reflected: Whether to iterate on a mirror image of the matrix. See `reflection`.
-        edges: Where the block rows of a symmetric product begin and end, from 0 to n.
+        edges: Where the blocks of a symmetric product begin and end, from 0 to n.
         dtype: The type of the products.
         flops: The cost of all products, apart from a reflection's few with a vector.
         chunk: How many such matrices to batch at most.
@@ -96,7 +96,7 @@ def schedule(n: int, m: int, iteration: Iteration, platform: str, param_dtype: s
     flops = sum(cost(len(segment)) for segment in segments)
     blocks = len(edges) - 1
     lanes = 2 if platform == "cpu" and blocks == 1 and not iteration.reproducible else 1
-    chunk = _chunk(n * m, blocks, platform)
+    chunk = _chunk(n, m, blocks, platform)
     reflected = dtype not in HALF_DTYPES and (n > _UNREFLECTED[0] or m > _UNREFLECTED[1])
     return Schedule(segments, reflected, edges, dtype, flops, chunk, lanes)
 
@@ -109,11 +109,12 @@ def slab_flops(view: View, iteration: Iteration, platform: str, param_dtype: str
     )
 
 
-def _chunk(elements: int, blocks: int, platform: str) -> int:
+def _chunk(n: int, m: int, blocks: int, platform: str) -> int:
+    elements = n * m
     if platform == "cpu":  # A batch should fit one core's cache.
         fitting = max(2**15 // elements, min(4, 2**19 // elements))
-    elif platform == "torch cpu":  # Each thread takes its own matrices, one block row at a time.
-        fitting = 2**20 * blocks // elements
+    elif platform == "torch cpu":  # Each thread takes its own X, R, Z and Q, a block at a time.
+        fitting = max(2**20 * blocks // (elements + 3 * n * n), min(2, 2**23 // elements))
     else:  # Enough to keep an accelerator busy.
         fitting = 2**26 // elements
     return 2 ** int(math.log2(max(1, fitting)))  # A power of two divides evenly among threads.
@@ -124,9 +125,9 @@ def _edges(n: int, iteration: Iteration, platform: str) -> tuple[int, ...]:
         return 0, n  # Each block would round its operands to the grid again.
     if iteration.kernel:
         return *range(0, n, _TRITON_TILE), n
-    side, most = _PLATFORMS[platform]
+    side, most, alignment = _PLATFORMS[platform]
     blocks = max(1, min(n // side, most))
-    return *(n * i // blocks // _BLOCK_ALIGNMENT * _BLOCK_ALIGNMENT for i in range(blocks)), n
+    return *(n * i // blocks // alignment * alignment for i in range(blocks)), n
 
 
 def _limits(n: int, dtype: str, iteration: Iteration) -> tuple[int, float]:

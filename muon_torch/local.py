@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from muon_torch import apply, momentum, owner
+from muon_torch.blocks import Blocks
 from muon_torch.entry import Entry
 from muon_torch.plan import Local, Run
 from muon_torch.products import by_columns
@@ -13,7 +14,7 @@ from muon_torch.products import by_columns
 
 def run(work: Local, entries: Sequence[Entry]) -> None:
     """Updates the momentum and the weights."""
-    batch = None
+    batch, blocks = None, Blocks()
     for runs in work.batches:
         # A plain matrix stays as it is, since views of a small one cost more than its sums.
         is_plain = entries[runs[0].entry].route.matrix_view.order == (0, 1)
@@ -23,7 +24,7 @@ def run(work: Local, entries: Sequence[Entry]) -> None:
         momentum.advance(pieces)
         for piece, place in zip(pieces, _divide(batch, runs, is_plain), strict=True):
             momentum.look_ahead_into(piece, place)
-        (directions,) = owner.directions(entries, [owner.Task(runs, batch)])
+        (directions,) = owner.directions(entries, [owner.Task(runs, batch)], blocks)
         apply.step(pieces, _divide(directions, runs, is_plain))
         del directions  # Or they would stay beside those of the next batch.
 

@@ -10,6 +10,7 @@ from muon_core.grouping import positions_by
 from muon_core.newton_schulz import newton_schulz
 from muon_core.options import Iteration, dtype_name
 from muon_core.schedule import schedule
+from muon_torch.blocks import Blocks
 from muon_torch.exact import EXACT
 from muon_torch.products import Products, by_columns, full_precision
 
@@ -33,36 +34,39 @@ def check_supported(iteration: Iteration, device: torch.device, dtype: str) -> N
 
 
 def orthogonalize_batches(
-    batches: Sequence[torch.Tensor], eps: float, iteration: Iteration
+    batches: Sequence[torch.Tensor], eps: float, iteration: Iteration, blocks: Blocks | None = None
 ) -> list[torch.Tensor]:
     """Orthogonalizes (count, fan_out, fan_in) tensors of one device and one working type.
 
-    It may overwrite them. The results are new tensors.
+    It may overwrite them. The results are new tensors. Calls that are given the same `blocks` share
+    a workspace.
     """
     if torch.compiler.is_compiling():
         return _as_one_operator(list(batches), eps, repr(tuple(vars(iteration).values())))
 
-    results = list(batches)
+    results, blocks = list(batches), blocks or Blocks()
     wide = [x.mT if x.shape[1] > x.shape[2] else x for x in batches]
     with full_precision(batches[0].device):
         for same in positions_by((x.shape[1:], by_columns(x)) for x in wide).values():
-            batch = _in_chunks(_concatenate([wide[i] for i in same]), eps, iteration)
+            batch = _in_chunks(_concatenate([wide[i] for i in same]), eps, iteration, blocks)
             for i, x in zip(same, batch.split([len(wide[i]) for i in same]), strict=True):
                 results[i] = x if wide[i] is batches[i] else x.mT
     return results
 
 
-def _in_chunks(batch: torch.Tensor, eps: float, iteration: Iteration) -> torch.Tensor:
+def _in_chunks(
+    batch: torch.Tensor, eps: float, iteration: Iteration, blocks: Blocks
+) -> torch.Tensor:
     _, n, m = batch.shape
     plan = schedule(n, m, iteration, platform(batch.device), dtype_name(batch.dtype))
-    ops = EXACT if iteration.reproducible else Products(plan.edges, iteration.kernel)
+    ops = EXACT if iteration.reproducible else Products(blocks, iteration.kernel)
     dtype = torch.float64 if plan.dtype == "float64" else batch.dtype
-    return _concatenate(
-        [
-            newton_schulz(chunk.to(dtype), eps, iteration, plan, ops).to(batch.dtype)
-            for chunk in batch.split(plan.chunk)
-        ]
-    )
+
+    def iterate(chunk: torch.Tensor) -> torch.Tensor:
+        blocks.begin(plan.edges, chunk, plan.dtype)
+        return newton_schulz(chunk.to(dtype), eps, iteration, plan, ops).to(batch.dtype)
+
+    return _concatenate([iterate(chunk) for chunk in batch.split(plan.chunk)])
 
 
 def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:

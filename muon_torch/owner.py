@@ -8,6 +8,7 @@ import torch
 from muon_core.grouping import positions_by
 from muon_core.matrix import View
 from muon_torch import scale
+from muon_torch.blocks import Blocks
 from muon_torch.entry import Entry, Neurons
 from muon_torch.newton_schulz import orthogonalize_batches
 from muon_torch.plan import Run
@@ -20,7 +21,9 @@ class Task(NamedTuple):
     slabs: torch.Tensor
 
 
-def directions(entries: Sequence[Entry], tasks: Sequence[Task]) -> list[torch.Tensor]:
+def directions(
+    entries: Sequence[Entry], tasks: Sequence[Task], blocks: Blocks | None = None
+) -> list[torch.Tensor]:
     """Returns the direction for each task's slabs, which it may overwrite, in their shape."""
     results = [task.slabs for task in tasks]
     firsts = [entries[task.runs[0].entry] for task in tasks]
@@ -28,7 +31,7 @@ def directions(entries: Sequence[Entry], tasks: Sequence[Task]) -> list[torch.Te
         settings = firsts[same[0]].settings
         cuts = [_matrices(tasks[i].slabs, firsts[i].route.matrix_view) for i in same]
         batches = [x for cut in cuts for x in cut]
-        done = orthogonalize_batches(batches, settings.options.eps, settings.iteration)
+        done = orthogonalize_batches(batches, settings.options.eps, settings.iteration, blocks)
         start = 0
         for i, cut in zip(same, cuts, strict=True):
             results[i] = _finish(entries, tasks[i], done[start : start + len(cut)])

@@ -3,20 +3,21 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from muon_torch.blocks import Blocks
 
 _RUN = 512
 
 
 @dataclasses.dataclass(frozen=True)
 class Products:
-    """Implements `muon_core.newton_schulz.Products`, with symmetric products in block rows."""
+    """Implements `muon_core.newton_schulz.Products`, with symmetric ones by kernel or in blocks."""
 
-    edges: tuple[int, ...]
+    blocks: Blocks
     kernel: str | None = None
 
     def normalize(
@@ -46,7 +47,7 @@ class Products:
         if self.kernel:
             return _kernel_product(x, x)
         wide = x.float() if _is_emulated(x) else x
-        return self._from_triangle(wide, wide.mT).to(x.dtype)
+        return self.blocks.gram(wide, self.blocks.room("gram", wide)).to(x.dtype)
 
     def symmetric(
         self, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float, exactly: bool = False
@@ -54,21 +55,21 @@ class Products:
         """Returns alpha a b + beta a. Unless a is b, it may overwrite a."""
         if self.kernel:
             return _kernel_product(a, b, a, alpha, beta)
-        left, right = (a.float(), b.float()) if _is_emulated(a) else (a, b)
-        out = None if a is b else a
-        return self._from_triangle(left, right, alpha, beta, exactly, out).to(a.dtype)
+        left, right = (b.float(), a.float()) if _is_emulated(a) else (b, a)
+        out = self.blocks.room("square", right) if a is b else right
+        return self.blocks.multiply(left, right, alpha, beta, exactly, out).to(a.dtype)
 
     def product(self, q: torch.Tensor, x: torch.Tensor, beta: float = 0.0) -> torch.Tensor:
         """Returns q x + beta x, laid out in memory like x, so that nothing is ever transposed."""
         if _is_emulated(x):
             return self.product(q.float(), x.float(), beta).to(x.dtype)
         if by_columns(x) and q.shape[1] > 1:  # A single row is fast only on the left.
-            return _multiply(x.mT, q.mT, 1.0, beta).mT
+            return (torch.baddbmm(x.mT, x.mT, q.mT, beta=beta) if beta else x.mT @ q.mT).mT
         return torch.baddbmm(x, q, x, beta=beta) if beta else torch.bmm(q, x)
 
     def add_identity(self, z: torch.Tensor, a: float) -> torch.Tensor:
         """Returns z + a I."""
-        out = z.clone()
+        out = self.blocks.room("sum", z).copy_(z)
         out.diagonal(dim1=-2, dim2=-1).add_(a)
         return out
 
@@ -87,45 +88,10 @@ class Products:
         """Returns, as a row, the first column of x that has the highest score."""
         return x.gather(2, scores.argmax(2, keepdim=True).expand(-1, x.shape[1], 1)).mT
 
-    def _from_triangle(
-        self,
-        a: torch.Tensor,
-        b: torch.Tensor,
-        alpha: float = 1.0,
-        beta: float = 0.0,
-        exactly: bool = False,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Computes the lower block triangle of alpha a b + beta a, and mirrors it.
-
-        `out` may be a: each block row writes only to rows that have been read. A row is made
-        apart from `out` because a CPU batches products only if their result is contiguous.
-        """
-        if len(self.edges) == 2:
-            whole = _multiply(a, b, alpha, beta)
-            return whole.lerp(whole.mT, 0.5) if exactly else whole
-        out = a.new_empty(len(a), a.shape[1], a.shape[1]) if out is None else out
-        for start, stop in itertools.pairwise(self.edges):
-            row = _multiply(a[:, start:stop], b[:, :, :stop], alpha, beta)
-            out[:, start:stop, :stop] = row
-            if exactly:
-                diagonal = row[:, :, start:]
-                out[:, start:stop, start:stop] = diagonal.lerp(diagonal.mT, 0.5)
-            if start:
-                out[:, :start, start:stop] = row[:, :, :start].mT
-        return out
-
 
 def by_columns(x: torch.Tensor) -> bool:
     """Says whether the last two axes lie transposed in memory."""
     return x.stride(-1) != 1 and x.stride(-2) == 1
-
-
-def _multiply(a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float) -> torch.Tensor:
-    """Returns alpha a b, plus beta times as many columns of a as that has."""
-    if alpha == 1 and not beta:
-        return torch.bmm(a, b)
-    return torch.baddbmm(a[:, :, : b.shape[2]], a, b, alpha=alpha, beta=beta)
 
 
 def _frobenius(x: torch.Tensor) -> torch.Tensor:
