@@ -9,80 +9,106 @@ import torch
 
 Spans = Sequence[tuple[int, int]]
 
+# Beside larger products, or on an accelerator, new buffers cost no time and kept ones cost memory.
+_LARGEST_KEPT = 2048
+
 
 class Blocks:
-    """The n x n matrices of a batch, and the products that fill them.
+    """Makes the n x n matrices of the iteration. Each method may overwrite its own last result.
 
-    It keeps its buffers and their views from product to product, and for as long as the batches are
-    alike. Making them afresh would cost a CPU a sixth of the time.
+    On a CPU it keeps its buffers and their views for as long as the batches are alike, since making
+    them afresh would cost a sixth of the time.
+
+    Attributes:
+        edges: Where the blocks of the next products begin and end, from 0 to n.
     """
 
     def __init__(self) -> None:
         """Holds no memory until it is used."""
+        self.edges: tuple[int, ...] = ()
         self._kind: Hashable = None
-        self._spans: Spans = ()
-        self._rooms: dict[str, _Views] = {}
-        self._panels: list[_Panel] = []
+        self._kept: _Workspace | None = None
 
-    def begin(self, edges: tuple[int, ...], batch: torch.Tensor, dtype: str) -> None:
-        """Gets ready to multiply in `dtype`, with block i between edges[i] and edges[i + 1]."""
-        if (kind := (edges, len(batch), batch.device, dtype)) != self._kind:
-            self._kind, self._spans = kind, list(itertools.pairwise(edges))
-            self._rooms, self._panels = {}, []
-
-    def room(self, name: str, like: torch.Tensor) -> torch.Tensor:
-        """Returns an n x n matrix for each one of `like`, and the same ones for the same name."""
-        if name not in self._rooms:
-            count, n, _ = like.shape
-            self._rooms[name] = _Views(like.new_empty(count, n, n), self._spans)
-        return self._rooms[name].whole
-
-    def gram(self, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """Writes x x^T to `out`, in block rows, which are the faster way for this product."""
-        if len(self._spans) == 1:
-            return torch.bmm(x, x.mT, out=out)
-        result = self._views(out)
-        self._panels = self._panels or _panels(x, self._spans)
-        for i, (start, stop) in enumerate(self._spans):
-            row = torch.bmm(x[:, start:stop], x[:, :stop].mT, out=self._panels[i].row)
+    def gram(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns x x^T, from block rows, which are the faster way for this product."""
+        if len(self.edges) == 2:
+            return torch.bmm(x, x.mT)
+        space = self._workspace(x)
+        result = space.room("gram")
+        for i, (start, stop) in enumerate(space.spans):
+            row = torch.bmm(x[:, start:stop], x[:, :stop].mT, out=space.panels[i].row)
             result.lower[i].copy_(row[:, :, :start])
             result.upper[i].copy_(row.mT)
-        return out
+        return result.whole
 
-    def multiply(
-        self,
-        a: torch.Tensor,
-        b: torch.Tensor,
-        alpha: float,
-        beta: float,
-        exactly: bool,
-        out: torch.Tensor,
+    def symmetric(
+        self, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float, exactly: bool
     ) -> torch.Tensor:
-        """Returns alpha a b + beta b, which must be symmetric, in `out` if that costs no copy.
+        """Does `muon_core.newton_schulz.Products.symmetric`, as alpha b a + beta a.
 
-        `out` may be b, since each block column overwrites only columns that have been read. With
-        `exactly`, the diagonal blocks are made symmetric too.
+        In that order, a block column of the result needs only that of a, and can replace it.
         """
-        if len(self._spans) == 1:
-            free = None if out is b or exactly else out
-            whole = torch.baddbmm(b, a, b, alpha=alpha, beta=beta, out=free)
-            return torch.lerp(whole, whole.mT, 0.5, out=out) if exactly else whole
-        left, right, result = map(self._views, (a, b, out))
-        self._panels = self._panels or _panels(a, self._spans)
-        for i, panel in enumerate(self._panels):
+        if not alpha:  # On some CPUs, a bfloat16 baddbmm would then ignore beta.
+            return a * beta
+        if len(self.edges) == 2:
+            whole = torch.baddbmm(a, b, a, alpha=alpha, beta=beta)
+            return whole.lerp(whole.mT, 0.5) if exactly else whole
+        space = self._workspace(a)
+        left, right = space.views(b), space.views(a)
+        result = space.room("square") if a is b else right
+        for i, panel in enumerate(space.panels):
             operands = right.upper[i], left.top[i], right.columns[i]
-            result.upper[i].copy_(
-                torch.baddbmm(*operands, alpha=alpha, beta=beta, out=panel.column)
-            )
+            torch.baddbmm(*operands, alpha=alpha, beta=beta, out=panel.column)
+            result.upper[i].copy_(panel.column)
             if i:
                 result.lower[i].copy_(panel.mirrored)
             if exactly:
                 torch.lerp(panel.diagonal, panel.diagonal.mT, 0.5, out=result.diagonal[i])
-        return out
+        return result.whole
 
-    def _views(self, x: torch.Tensor) -> "_Views":
+    def copy(self, z: torch.Tensor) -> torch.Tensor:
+        """Returns a copy of z."""
+        if len(self.edges) == 2:
+            return z.clone()
+        return self._workspace(z).room("copy").whole.copy_(z)
+
+    def _workspace(self, like: torch.Tensor) -> "_Workspace":
+        kind = self.edges, len(like), like.dtype, like.device
+        space = self._kept if self._kept and kind == self._kind else _Workspace(like, self.edges)
+        keeps = like.is_cpu and self.edges[-1] <= _LARGEST_KEPT
+        self._kind, self._kept = kind, space if keeps else None
+        return space
+
+
+class _Workspace:
+    """Buffers for one kind of batch, made on first use."""
+
+    def __init__(self, like: torch.Tensor, edges: tuple[int, ...]) -> None:
+        self.spans = list(itertools.pairwise(edges))
+        self._shape = len(like), edges[-1], edges[-1]
+        self._empty = like.new_empty(0).new_empty
+        self._rooms: dict[str, _Views] = {}
+
+    def room(self, name: str) -> "_Views":
+        """Returns a batch of n x n matrices, and the same one for the same name."""
+        if name not in self._rooms:
+            self._rooms[name] = _Views(self._empty(self._shape), self.spans)
+        return self._rooms[name]
+
+    def views(self, x: torch.Tensor) -> "_Views":
         known = (views for views in self._rooms.values() if views.whole is x)
-        return next(known, None) or _Views(x, self._spans)
+        return next(known, None) or _Views(x, self.spans)
+
+    @functools.cached_property
+    def panels(self) -> list["_Panel"]:
+        """One for each block. They share their memory, so that it stays in cache."""
+        count = self._shape[0]
+        sizes = [count * stop * (stop - start) for start, stop in self.spans]
+        memory, panels = self._empty(max(sizes)), []
+        for size, (start, stop) in zip(sizes, self.spans, strict=True):
+            row, column = memory[:size].view(count, -1, stop), memory[:size].view(count, stop, -1)
+            panels.append(_Panel(row, column, column[:, :start].mT, column[:, start:]))
+        return panels
 
 
 class _Views:
@@ -126,16 +152,3 @@ class _Panel(NamedTuple):
     column: torch.Tensor
     mirrored: torch.Tensor
     diagonal: torch.Tensor
-
-
-def _panels(like: torch.Tensor, spans: Spans) -> list[_Panel]:
-    """Returns a panel for each block. They share their memory, so that it stays in cache."""
-    count = len(like)
-    memory = like.new_empty(count * max(stop * (stop - start) for start, stop in spans))
-
-    def panel(start: int, stop: int) -> _Panel:
-        flat = memory[: count * stop * (stop - start)]
-        column = flat.view(count, stop, -1)
-        return _Panel(flat.view(count, -1, stop), column, column[:, :start].mT, column[:, start:])
-
-    return list(itertools.starmap(panel, spans))

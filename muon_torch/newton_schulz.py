@@ -59,14 +59,15 @@ def _in_chunks(
 ) -> torch.Tensor:
     _, n, m = batch.shape
     plan = schedule(n, m, iteration, platform(batch.device), dtype_name(batch.dtype))
+    blocks.edges = plan.edges
     ops = EXACT if iteration.reproducible else Products(blocks, iteration.kernel)
     dtype = torch.float64 if plan.dtype == "float64" else batch.dtype
-
-    def iterate(chunk: torch.Tensor) -> torch.Tensor:
-        blocks.begin(plan.edges, chunk, plan.dtype)
-        return newton_schulz(chunk.to(dtype), eps, iteration, plan, ops).to(batch.dtype)
-
-    return _concatenate([iterate(chunk) for chunk in batch.split(plan.chunk)])
+    return _concatenate(
+        [
+            newton_schulz(chunk.to(dtype), eps, iteration, plan, ops).to(batch.dtype)
+            for chunk in batch.split(plan.chunk)
+        ]
+    )
 
 
 def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:

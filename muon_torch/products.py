@@ -46,8 +46,7 @@ class Products:
         """Returns x x^T."""
         if self.kernel:
             return _kernel_product(x, x)
-        wide = x.float() if _is_emulated(x) else x
-        return self.blocks.gram(wide, self.blocks.room("gram", wide)).to(x.dtype)
+        return self.blocks.gram(_operand(x)).to(x.dtype)
 
     def symmetric(
         self, a: torch.Tensor, b: torch.Tensor, alpha: float, beta: float, exactly: bool = False
@@ -55,9 +54,7 @@ class Products:
         """Returns alpha a b + beta a. Unless a is b, it may overwrite a."""
         if self.kernel:
             return _kernel_product(a, b, a, alpha, beta)
-        left, right = (b.float(), a.float()) if _is_emulated(a) else (b, a)
-        out = self.blocks.room("square", right) if a is b else right
-        return self.blocks.multiply(left, right, alpha, beta, exactly, out).to(a.dtype)
+        return self.blocks.symmetric(_operand(a), _operand(b), alpha, beta, exactly).to(a.dtype)
 
     def product(self, q: torch.Tensor, x: torch.Tensor, beta: float = 0.0) -> torch.Tensor:
         """Returns q x + beta x, laid out in memory like x, so that nothing is ever transposed."""
@@ -69,9 +66,9 @@ class Products:
 
     def add_identity(self, z: torch.Tensor, a: float) -> torch.Tensor:
         """Returns z + a I."""
-        out = self.blocks.room("sum", z).copy_(z)
+        out = self.blocks.copy(_operand(z))
         out.diagonal(dim1=-2, dim2=-1).add_(a)
-        return out
+        return out.to(z.dtype)
 
     def add_outer(self, x: torch.Tensor, column: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
         """Adds column * row to x, in place."""
@@ -129,6 +126,10 @@ def full_precision(device: torch.device) -> Iterator[None]:
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         yield
+
+
+def _operand(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if _is_emulated(x) else x
 
 
 def _is_emulated(x: torch.Tensor) -> bool:

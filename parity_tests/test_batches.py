@@ -5,6 +5,9 @@ import pytest
 import torch
 
 import muon_torch
+from muon_core.options import Options
+from muon_core.schedule import schedule
+from muon_parity import oracle
 from muon_parity.oracle import Rule
 from muon_parity.problem import Problem
 from parity_tests.support import GAUSSIAN, assert_parity, slow
@@ -44,6 +47,15 @@ def test_orthogonalize_leaves_its_argument_alone(compiled):
     function = muon_torch.orthogonalize
     (torch.compile(function, backend="eager") if compiled else function)(x)
     np.testing.assert_array_equal(x, np.arange(24.0).reshape(4, 6))
+
+
+@pytest.mark.parametrize("shape", [(64, 97), (200, 300)], ids=str)
+def test_an_earlier_chunk_leaves_no_trace(shape):
+    plan = schedule(*shape, Options().iteration(), "torch cpu", "float32")
+    x = torch.randn(2 * plan.chunk + 1, *shape, generator=torch.Generator().manual_seed(0))
+    x[: plan.chunk] = np.nan
+    rest = muon_torch.orthogonalize(x)[plan.chunk :]
+    assert oracle.relative_error(rest, oracle.orthogonalize(x[plan.chunk :])) < GAUSSIAN
 
 
 @pytest.mark.parametrize("neighbour", [0.0, 1e30, np.nan])

@@ -156,6 +156,18 @@ def test_half_precision_is_really_used_and_close_on_gaussian_input(ns_dtype, lim
 
 
 @each_twin
+@pytest.mark.parametrize(
+    ("ns_dtype", "limit"), [("float32", GAUSSIAN), ("float16", 4e-3), ("bfloat16", 4e-2)]
+)
+@pytest.mark.parametrize("shape", [(64, 97), slow((193, 400))], ids=str)
+def test_coefficients_that_are_zero(shape, ns_dtype, limit, twin):
+    rows = [(1.5, -0.5, 0), (1.25, 0, -0.25), (1.5, 0, 0), (1.5, -0.5, 0), (1.5, -0.5, 0)]
+    x = gradients.gaussian(shape, 1)
+    result = orthogonalize(twin, x, ns_dtype=ns_dtype, ns_coefficients=rows)
+    assert relative_error(result, oracle.orthogonalize(x, rows)) < limit
+
+
+@each_twin
 def test_ten_steps_in_float32_are_within_4x_of_standard(twin):
     x, expected = inputs_and_reference((128, 512), "deepseek_v4")
     assert_auto_is_as_good_as_standard(
