@@ -115,7 +115,8 @@ def _chunk(n: int, m: int, blocks: int, platform: str) -> int:
         fitting = max(2**15 // elements, min(4, 2**19 // elements))
     elif platform == "torch cpu":  # Each thread takes its own X, R, Z and Q, a block at a time.
         fitting = 2**20 * blocks // (elements + 3 * n * n)
-        fitting = max(fitting, min(2, 2**23 // elements))  # Threads lose time if they share one.
+        if blocks > 1:  # Threads lose time if they share a narrow product.
+            fitting = max(fitting, min(2, 2**23 // elements))
     else:  # Enough to keep an accelerator busy.
         fitting = 2**26 // elements
     return 2 ** int(math.log2(max(1, fitting)))  # A power of two divides evenly among threads.
