@@ -9,7 +9,7 @@ import torch
 
 Spans = Sequence[tuple[int, int]]
 
-# Beside larger products, or on an accelerator, new buffers cost no time and kept ones cost memory.
+# Kept buffers raise the peak memory, so only a CPU keeps them, and only up to this side.
 _LARGEST_KEPT = 2048
 
 
@@ -86,7 +86,7 @@ class _Workspace:
     def __init__(self, like: torch.Tensor, edges: tuple[int, ...]) -> None:
         self.spans = list(itertools.pairwise(edges))
         self._shape = len(like), edges[-1], edges[-1]
-        self._empty = like.new_empty(0).new_empty
+        self._empty = like.new_empty(0).new_empty  # Does not keep `like` alive.
         self._rooms: dict[str, _Views] = {}
 
     def room(self, name: str) -> "_Views":

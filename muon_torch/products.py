@@ -61,8 +61,8 @@ class Products:
         if _is_emulated(x):
             return self.product(q.float(), x.float(), beta).to(x.dtype)
         if by_columns(x) and q.shape[1] > 1:  # A single row is fast only on the left.
-            return (torch.baddbmm(x.mT, x.mT, q.mT, beta=beta) if beta else x.mT @ q.mT).mT
-        return torch.baddbmm(x, q, x, beta=beta) if beta else torch.bmm(q, x)
+            return _multiply_add(x.mT, q.mT, beta, x.mT).mT
+        return _multiply_add(q, x, beta, x)
 
     def add_identity(self, z: torch.Tensor, a: float) -> torch.Tensor:
         """Returns z + a I."""
@@ -89,6 +89,10 @@ class Products:
 def by_columns(x: torch.Tensor) -> bool:
     """Says whether the last two axes lie transposed in memory."""
     return x.stride(-1) != 1 and x.stride(-2) == 1
+
+
+def _multiply_add(a: torch.Tensor, b: torch.Tensor, beta: float, c: torch.Tensor) -> torch.Tensor:
+    return torch.baddbmm(c, a, b, beta=beta) if beta else torch.bmm(a, b)
 
 
 def _frobenius(x: torch.Tensor) -> torch.Tensor:
