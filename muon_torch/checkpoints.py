@@ -32,32 +32,13 @@ class Arrangement(NamedTuple):
     routes: list[list[Route]]
 
 
-def remember(former: Arrangement, old: Halves, new: Halves, first: int) -> None:
-    """Adds the `old` groups to `former`. Ours are the `new` ones, from number `first`.
-
-    Wrappers may replace our tensors, so each parameter is noted by its place in our groups.
-    """
-    places = {
-        x: (g, i) for g, (group, _) in enumerate(new, first) for i, x in enumerate(group["params"])
-    }
-    for group, routes in old:
-        former.groups.append(group | {"params": [places[x] for x in group["params"]]})
-        former.routes.append(routes)
-
-
-def recall(former: Arrangement, ours: Sequence[Group]) -> Arrangement:
-    """Returns the remembered groups with the tensors that we hold now."""
-    groups = [g | {"params": [ours[a]["params"][b] for a, b in g["params"]]} for g in former.groups]
-    return Arrangement(groups, [*former.routes])
-
-
-def packed(saved: Mapping[str, Any], is_rerouted: bool) -> dict[str, Any]:
+def packed(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Returns torch's `state_dict` as we save it.
 
     Like a module's, it has `_metadata`. That lists each parameter's keys, so that a missing entry
     can be told from a parameter that never had any.
     """
-    groups = [_to_saved(group, is_rerouted) for group in saved["param_groups"]]
+    groups = [_to_saved(group) for group in saved["param_groups"]]
     made: Any = collections.OrderedDict(saved, param_groups=groups)
     keys = (key for group in groups for key in group["params"] if key in saved["state"])
     made._metadata = {"keys": {key: [*state.ours(saved["state"][key])] for key in keys}}
@@ -78,26 +59,13 @@ def check_form(saved: Any) -> None:
         )
 
 
-def _to_saved(group: Group, is_rerouted: bool) -> Group:
+def _to_saved(group: Group) -> Group:
     """Returns one of torch's packed groups as it is saved."""
     if callable(group.get("scaling")):
         group = group | {"scaling": _FUNCTION}
     if isinstance(group.get("name"), HalfName):
         group = group | {"name": str(group["name"])}
-    if is_rerouted and "skipped_steps" in group:
-        group = group | {"skipped_steps": float(group["skipped_steps"])}
     return group
-
-
-def is_marked(saved: Sequence[Group]) -> bool:
-    """Says whether saved groups are known to be newer than the first release."""
-    return any(isinstance(group.get("skipped_steps"), float) for group in saved)
-
-
-def needs(saved: Mapping[str, Any], old: Arrangement) -> bool:
-    """Says whether a `state_dict` was saved with the first release's routing."""
-    groups = saved["param_groups"]
-    return not (is_marked(groups) or state.group_problems(groups, old.groups))
 
 
 def read(

@@ -1,18 +1,14 @@
 """The half of the optimizer that keeps its groups: adding to them, saving them and loading them."""
 
 import functools
-import warnings
 import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
-from muon_core.options import (
-    NARROW_MOMENTUM,
-    Options,
-)
-from muon_core.routing import FROZEN, Route, Router, former
+from muon_core.options import Options
+from muon_core.routing import FROZEN, Route, Router
 from muon_torch import checkpoints, flat, state
 from muon_torch.checkpoints import Arrangement
 from muon_torch.engine import Engine
@@ -33,8 +29,6 @@ class GroupedOptimizer(torch.optim.Optimizer):
     _shared_rates: tuple[SharedRate, ...] = ()
     _capturable = False
     _ungrouped: tuple[tuple[str, Any], ...] = ()  # Those of `groups.UNGROUPED` that were given.
-    # The groups that the first release would have made, with positions in ours for parameters.
-    _former: Arrangement | None = None
     _model: weakref.ref[nn.Module] | None = None
     _first_param: torch.Tensor | None = None
 
@@ -60,13 +54,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
             ungrouped=dict(self._ungrouped),
         )
         halves = groups.joined(routed, split(routed)) if is_later else split(routed)
-        if any(group["momentum_dtype"] == "float16" and routes for group, routes in halves):
-            warnings.warn(NARROW_MOMENTUM, stacklevel=2)
         self._sample.add(route.param for route in routed.routes.values())
-        if self._former is not None:
-            is_changed = any(route.former for route in routed.routes.values())
-            old = split(groups.as_first_release(routed)) if is_changed else halves
-            checkpoints.remember(self._former, old, halves, len(self.param_groups))
         rate = halves[0][0]["lr"]
         if torch.is_tensor(rate) and len(halves) == 2 and halves[1][0]["lr"] is rate:
             first = len(self.param_groups)
@@ -134,17 +122,14 @@ class GroupedOptimizer(torch.optim.Optimizer):
         def pack(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             if "offload_state" in dict(self._ungrouped):
                 saved = saved | {"state": {k: state.on_host(x) for k, x in saved["state"].items()}}
-            return checkpoints.packed(saved, any(route.former for route in self._all_routes()))
+            return checkpoints.packed(saved)
 
         with self.register_state_dict_post_hook(pack, prepend=True):
             return super().state_dict()
 
     @torch.compiler.disable
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a state, whole or sharded, after checking that all of it fits.
-
-        A state of the first release goes on with the routing that it was saved with.
-        """
+        """Loads a state, whole or sharded, after checking that all of it fits."""
         loaded: dict[Any, Any] = {}
         if not isinstance(state_dict, dict):
             checkpoints.check_form(state_dict)
@@ -162,17 +147,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
             is_as_saved = saved["state"] is state_dict.get("state")
             metadata = getattr(state_dict, "_metadata", {}) if is_as_saved else {}
             ours = Arrangement(self._whole.groups(self.param_groups), self._routes)
-            old = self._as_first_release()
-            chosen = old if old and checkpoints.needs(saved, old) else ours
-            try:
-                # Torch would round float32 state to the type of a half-precision parameter.
-                merged, placed = checkpoints.read(saved, metadata, chosen, self._options)
-            except ValueError as error:
-                if old and not checkpoints.is_marked(saved["param_groups"]):
-                    raise ValueError(f"{error}\n{former.remedy(self._all_routes())}") from None
-                raise
-            if chosen is old:
-                self._go_on_as(chosen)
+            # Torch would round float32 state to the type of a half-precision parameter.
+            merged, placed = checkpoints.read(saved, metadata, ours, self._options)
             loaded.update(self._whole.by_parameter(placed))
             return {"state": {}, "param_groups": merged}
 
@@ -186,6 +162,10 @@ class GroupedOptimizer(torch.optim.Optimizer):
                 rate.take_loaded(self.param_groups)
             if self._capturable:
                 self._engine.rates.place(self.param_groups, loaded=True)
+
+    @property
+    def _states(self) -> dict[Any, Any]:
+        return self.state
 
     @functools.cached_property
     def _flat(self) -> flat.FlatEngine:
@@ -203,20 +183,6 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def _all_routes(self) -> list[Route]:
         return [route for routes in self._routes for route in routes]
-
-    def _as_first_release(self) -> Arrangement | None:
-        """Returns the groups that the first release would hold now, if they are not ours."""
-        if self._former is None or not any(route.former for route in self._all_routes()):
-            return None
-        is_counted = self._shared_rates or "initial_lr" in self.param_groups[0]
-        if is_counted and len(self._former.groups) != len(self.param_groups):
-            return Arrangement([], [])  # Schedulers and tensor rates know groups by their numbers.
-        return checkpoints.recall(self._former, self.param_groups)
-
-    def _go_on_as(self, old: Arrangement) -> None:
-        warnings.warn(former.resumed(self._all_routes()), stacklevel=2)
-        self.param_groups, self._routes, self._former = *old, None
-        self._engine.forget()
 
     def _options(self, group: Group) -> Options:
         """Reads a group's options. The drop-ins spell them differently."""

@@ -22,7 +22,7 @@ from muon_core.options import (
     check_number,
 )
 from muon_core.qk_clip import MaxLogits, QKClip, find_layers
-from muon_core.routing import Route, Router, Rules, former, warning_for
+from muon_core.routing import Route, Router, Rules, warning_for
 from muon_core.routing.router import NO_MATRIX
 from muon_core.scalings import Scaling
 from muon_torch import devices, first_use, flat, private
@@ -119,7 +119,6 @@ class Muon(GroupedOptimizer):
         "_kernel",
         "_shared_rates",
         "_capturable",
-        "_former",
         "_ungrouped",
     )
     _has_checked_frozen = False
@@ -197,7 +196,6 @@ class Muon(GroupedOptimizer):
         if (warning := warning_for(routes)) and (len(routes) > 1 or warning != NO_MATRIX):
             warnings.warn(warning, stacklevel=3)
         groups.check_once(routed, held=())
-        self._former = Arrangement([], [])
         self._model = weakref.ref(params) if isinstance(params, nn.Module) else None
         super().__init__([{"routed": group} for group in routed], defaults)
 
@@ -217,6 +215,7 @@ class Muon(GroupedOptimizer):
         measuring: list[Any] = [h for h in self._engine.hooks if h.variant.name == "diagnostics"]
         return measuring[0].figures() if measuring else {}
 
+    @torch.compiler.disable
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, *, max_logits: MaxLogits | None = None
     ) -> Any:
@@ -239,9 +238,8 @@ class Muon(GroupedOptimizer):
         return loss
 
     def _run(self, inputs: dict[str, Any]) -> None:
-        step = self._prepare(inputs)
-        if step is not None:
-            (step.run if step.compilable else torch.compiler.disable(step.run))()
+        if (step := self._prepare(inputs)) is not None:
+            step.run()
 
     def _stepping(self) -> Arrangement:
         """Returns the groups that a step works on."""
@@ -285,7 +283,6 @@ class Muon(GroupedOptimizer):
             )
         return settings
 
-    @torch.compiler.disable
     def _prepare(self, inputs: dict[str, Any]) -> Step | flat.FlatStep | None:
         self._catch_up()
         self._check_frozen_gradients()
@@ -304,9 +301,6 @@ class Muon(GroupedOptimizer):
             return self._flat.prepare(request, self._shared_rates)
         with devices.made_current(request.device):
             is_probe = self._engine.is_probe(request)
-            # A distributed checkpoint may be about to load, and to miss a key.
-            if is_probe and not self.state and any(map(former.has_moved, self._all_routes())):
-                former.announce(self._all_routes())
             capturing = devices.is_capturing(request.device)
             for rate in () if is_probe else self._shared_rates:
                 if not (capturing and rate.is_on_host):

@@ -14,7 +14,7 @@ from muon_core.routing import MUON, Route
 from muon_core.variants import NEURON_SLOTS, VARIANTS
 from muon_torch import backends, devices, state, variants
 from muon_torch.distributed import agreement, plan
-from muon_torch.engine import binding, capture, replicas, skipping, stalling, triton_vote
+from muon_torch.engine import binding, capture, replicas, skipping, triton_vote
 from muon_torch.params import packing
 from muon_torch.params.layout import Meshes
 from muon_torch.params.shard import ParamShard, Settings
@@ -77,7 +77,6 @@ class Engine:
         self._triton_works = False
         self._triton_vote = triton_vote.Vote()
         self._warned: set[str] = set()
-        self._stall_watch = stalling.Watch()
         self.rates = capture.DeviceRates()
 
     def __reduce__(self) -> Any:
@@ -141,12 +140,8 @@ class Engine:
         key, sent = (stepping, [shard.variants for shard in muon]), [*map(packing.stand_in, muon)]
         if self._plan is None or self._plan[0] != key:
             self._plan = key, plan.groups(sent, request.bucket_bytes)
-            self._stall_watch.expect([*muon, *adamw])
-        self._stall_watch.look(request.groups)
-        # A compiler would reorder collectives.
-        compilable = all(map(_is_compilable, settings)) and not self._sync_groups
         parts = muon, sent, adamw, [*idle.values()], self._plan[1], self.hooks
-        return Step(*parts, request.bucket_bytes, compilable)
+        return Step(*parts, request.bucket_bytes, False)
 
     def _find_replicas(self, request: Request) -> None:
         before = self._found.group
@@ -302,14 +297,6 @@ class Engine:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
-
-
-def _is_compilable(settings: Settings) -> bool:
-    """Says whether a group's step is all arithmetic, with no bookkeeping for a compiler to miss."""
-    options = settings.options
-    keeps_books = options.offload_state or options.diagnostics
-    keeps_books = keeps_books or any(variant.in_exchange for variant in settings.variants)
-    return backends.of(settings.iteration.backend).compilable and not keeps_books
 
 
 def _fill_state(

@@ -11,7 +11,7 @@ from torch import nn
 
 from muon_core.errors import bad_value, check_array, unknown_option
 from muon_core.options import DEFAULTS, NUMBERS, OPTION_NAMES, Options, check_flag, check_number
-from muon_core.routing import ADAMW, FROZEN, MUON, Param, Route, Router, former, route_groups
+from muon_core.routing import ADAMW, FROZEN, MUON, Param, Route, Router, route_groups
 from muon_core.routing.records import AUTO
 from muon_torch.params import facts, layers, owners
 from muon_torch.params.keys import half_name
@@ -130,11 +130,6 @@ def check_once(routed: Iterable[Routed], held: Iterable[torch.Tensor]) -> None:
 def spellings(params: Iterable[Param]) -> list[str]:
     """Lists every name that a glob could match."""
     return [name for param in params for name in param.spellings]
-
-
-def as_first_release(routed: Routed) -> Routed:
-    """Returns a group with the routes that the first release gave."""
-    return Routed(routed.given, {x: former.restored(found) for x, found in routed.routes.items()})
 
 
 def split(
