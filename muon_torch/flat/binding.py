@@ -67,28 +67,27 @@ class Binding:
             self._traits.append(Traits(route, layout, dtype, backend, scale))
             self._slots.append([*route.state(ours.options)])
 
-    def share_flags(self, common: Sequence[bool]) -> tuple[list[bool], list[int], list[int]]:
+    def share_flags(self, trouble: bool) -> tuple[bool, list[int], list[int]]:
         """Compares the ranks' gradients.
 
         Returns:
-            Which `common` flags any rank has set, the members that have a gradient on some rank,
-            and those of them that lack it for some slice.
+            Whether any rank has `trouble`, the members that have a gradient on some rank, and
+            those of them that lack it for some slice.
         """
         rows = [
             [ours.held.grad is not None, ours.held.grad is None and ours.length > 0]
             for ours, _, _ in self.members
         ]
-        flags = list(common)
         for peers, device, members in self._groups:
-            message = torch.tensor([*flags, *(x for i in members for x in rows[i])], device="cpu")
+            message = torch.tensor([trouble, *(x for i in members for x in rows[i])], device="cpu")
             message = message.to(device, torch.int32)
             dist.all_reduce(message, dist.ReduceOp.MAX, group=peers.group)
             answers = iter(message.bool().tolist())
-            flags = [next(answers) for _ in flags]
+            trouble = next(answers)
             for i in members:
                 rows[i] = [next(answers), next(answers)]
         stepping = [i for i, (has, _) in enumerate(rows) if has]
-        return flags, stepping, [i for i in stepping if rows[i][1]]
+        return trouble, stepping, [i for i in stepping if rows[i][1]]
 
     def shard(self, index: int, settings: Sequence[Settings], stored: State) -> ParamShard:
         """Returns a member's slices for this step."""

@@ -41,16 +41,17 @@ class FlatEngine:
     ) -> None:
         """Takes note of new groups, and gives them real tensors for their stand-ins.
 
-        FSDP1's slices get their state at once. Accelerate loads only those keys of a sharded
-        checkpoint that the optimizer has already.
+        FSDP1's slices get their state at once, and an empty slice an empty one. A sharded
+        checkpoint loads only the keys that the optimizer has, and steps one that has no state.
         """
-        members = [
-            m for m in self._sources.note(halves, frozen) if not private.is_gathered(m.slice)
-        ]
+        members = self._sources.note(halves, frozen)
         chosen = [options(group) for group, _ in halves] if members else []
+        shapes = {member.slice.held: private.sharded_shape(member.slice) for member in members}
         for held, keys in state.needs(members, chosen).items():
+            stored = states[held]
             if held.requires_grad:
-                state.fill(states[held], held, keys)
+                is_gathered = held.shape != shapes[held]
+                state.fill(stored, held.new_zeros(shapes[held]) if is_gathered else held, keys)
 
     def applies(self, groups: Sequence[Group]) -> bool:
         """Says whether these groups hold flat parameters."""
@@ -74,12 +75,11 @@ class FlatEngine:
         if strays := saved["state"].keys() - {*held_by(merged)}:
             raise state_misfit([f"no group has its key {key!r}" for key in sorted(strays, key=str)])
         state.check(found, members, needs)
-        # An empty entry keeps a rank that holds nothing from probing for its state alone.
-        kept = [held for held in needs if found[held] or held.requires_grad]
-        return merged, {held: state.placed(found[held], held, needs[held]) for held in kept}
+        # Torch would step a rank alone whose state has no entry, not even an empty one.
+        return merged, {held: state.placed(found[held], held, needs[held]) for held in needs}
 
     def prepare(self, request: Request, rates: Sequence[SharedRate]) -> FlatStep | None:
-        """Returns the step, or None if it is a checkpoint's probe or is skipped.
+        """Returns the step, or None if it is skipped.
 
         Raises:
             ValueError: On every rank, with no weight or state changed.
@@ -88,14 +88,12 @@ class FlatEngine:
         if key not in self._bindings:
             self._bindings[key] = Binding(self._sources.members(request.groups, request.routes))
         binding = self._bindings[key]
-        settings, stepping, is_probe = self._agree(request, binding, rates)
+        settings, stepping = self._agree(request, binding, rates)
 
         active = dict.fromkeys(binding.members[i].slice.held for i in stepping)
         for held, keys in binding.needs.items():
             if held.requires_grad or held in active:
                 state.fill(request.state[held], held, keys)
-        if is_probe:
-            return None
         for rate in rates:
             rate.follow(request.groups)
 
@@ -125,8 +123,8 @@ class FlatEngine:
 
     def _agree(
         self, request: Request, binding: Binding, rates: Sequence[SharedRate]
-    ) -> tuple[list[Settings], list[int], bool]:
-        """Returns the groups' options, the members that step, and whether all ranks only probe."""
+    ) -> tuple[list[Settings], list[int]]:
+        """Returns the groups' options and the members that step."""
         error, settings, signature = None, [], None
         try:
             settings = request.settings(False)
@@ -138,11 +136,7 @@ class FlatEngine:
         except ValueError as raised:
             error = raised
         trouble = error is not None or signature != binding.signature
-        # The first step of a warm-up can look like a probe on one rank, so all of them vote.
-        is_real = not (
-            self._sources.is_fsdp1 and skipping.is_probe(request.groups, request.state, list)
-        )
-        (trouble, is_real), stepping, lacking = binding.share_flags([trouble, is_real])
+        trouble, stepping, lacking = binding.share_flags(trouble)
         if trouble:
             binding.signature = None
             binding.agree(functools.partial(_describe, request, settings), error)
@@ -153,7 +147,7 @@ class FlatEngine:
                 f"{names} has a gradient for only some of its slices, so its matrices are not "
                 "whole. Keep the gradient on all ranks, or set it to None on all of them."
             )
-        return settings, stepping, not is_real
+        return settings, stepping
 
     def _check_tensors(self, request: Request, binding: Binding) -> None:
         state.check(request.state, binding.members, binding.needs)

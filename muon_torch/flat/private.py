@@ -98,13 +98,18 @@ def is_fsdp1_buffer(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_is_flat_param", False)
 
 
-def is_gathered(ours: Slice) -> bool:
-    """Says whether FSDP1 has put a whole parameter where our slice belongs."""
+def sharded_shape(ours: Slice) -> torch.Size:
+    """Returns the shape of the held tensor while FSDP1 has not gathered it."""
     held: Any = ours.held
     if is_fsdp1_buffer(held):
         with _reading("FSDP1"):
-            return bool(held.shape != held._sharded_size)
-    return bool(held.numel() != ours.length)
+            return torch.Size(held._sharded_size)
+    return ours.held.shape if held.numel() == ours.length else torch.Size([ours.length])
+
+
+def is_gathered(ours: Slice) -> bool:
+    """Says whether FSDP1 has put a whole parameter where our slice belongs."""
+    return ours.held.shape != sharded_shape(ours)
 
 
 def zero3_shape(param: Any) -> tuple[int, ...] | None:

@@ -1,6 +1,7 @@
 """FSDP1 gives the update of one device, orthogonalizes each matrix once, and resumes."""
 
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -153,13 +154,18 @@ def ignored_parameters_stay_local(_):
         torch.testing.assert_close(ours, alone, rtol=0, atol=1e-6)
 
 
-def probe_is_no_step(_):
-    for views in KINDS.values():
-        model = wrap(views)
+def state_is_there_from_the_start(_):
+    for views, is_gathered in itertools.product(KINDS.values(), (False, True)):
+        model = wrap(views, "SHARD_GRAD_OP")
+        loss = trial.loss(model, 0, 0) if is_gathered else None
         optimizer = trial.muon(model)
+        if is_gathered:
+            loss.backward()
+            optimizer.zero_grad()
         assert any(optimizer.state.values())
-        optimizer.state.clear()
+        steps = trial.count_flops(optimizer)
         _, saved = get_state_dict(model, optimizer)
+        assert not steps
         assert {float(state["step"]) for state in saved["state"].values()} == {0}
 
 
@@ -221,7 +227,7 @@ def scenarios(cases):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     everything = scenarios(CASES) | {"routes": routes_as_unwrapped, "refuses": refuses}
-    everything |= {"probe": probe_is_no_step, "ignored": ignored_parameters_stay_local}
+    everything |= {"state": state_is_there_from_the_start, "ignored": ignored_parameters_stay_local}
     return run_on_ranks(trial.run_each, 3, everything, tmp_path_factory.mktemp("fsdp1"))
 
 
@@ -257,8 +263,8 @@ def test_each_rank_trains_its_own_ignored_parameters(ranks):
     trial.results(ranks, "ignored")
 
 
-def test_the_hidden_step_of_a_checkpoint_is_not_counted(ranks):
-    trial.results(ranks, "probe")
+def test_a_checkpoint_finds_the_state_without_a_step(ranks):
+    trial.results(ranks, "state")
 
 
 def test_what_cannot_run_is_refused_on_every_rank(ranks):
