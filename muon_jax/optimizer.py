@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from muon_core import stalling
-from muon_core.options import NARROW_MOMENTUM, Options, working_dtype
+from muon_core.options import Options, working_dtype
 from muon_core.qk_clip import QKClip, find_layers
-from muon_core.routing import FROZEN, MUON, Route, Router, evidence, former, warning_for
+from muon_core.routing import FROZEN, MUON, Route, Router, evidence, warning_for
 from muon_jax import first_use, neighbours, scalars, state, step, variants
 from muon_jax.params import tree
 from muon_jax.params.facts import Memory
@@ -60,14 +59,8 @@ class Optimizer:
             self.check_globs(params, routes)
             if self.clip is not None:
                 find_layers(self.clip, [*routes.values()], self.router.strict)
-        if self.options.momentum_dtype == "float16":
-            self._warn_once(NARROW_MOMENTUM)
         if warning := warning_for(routes.values()):
             self._warn_once(warning)
-        if (remedy := former.remedy(routes.values())) and remedy not in self._warned:
-            self._warned.add(remedy)
-            former.announce(routes.values())
-        self._warn_of_stalling(routes.values())
         created = state.create(params, routes, layouts, self.options)
         for hooks in self._hooks(routes, layouts):
             hooks.inspect(tree.arrays(params))
@@ -158,14 +151,6 @@ class Optimizer:
     def _hooks(self, routes: Mapping[str, Route], layouts: Mapping[str, Layout]) -> list[Hooks]:
         model = Model(routes, layouts, self.clip, self._warn_once)
         return variants.load(self.options.variants(qk_clip=self.clip), model)
-
-    def _warn_of_stalling(self, routes: Iterable[Route]) -> None:
-        exposed = [route for route in routes if stalling.is_exposed(route, self.options)]
-        if self.rates is not None:
-            peaks = {rule: scalars.peak(self.rates[rule]) for rule in {r.rule for r in exposed}}
-            found = (stalling.warning(route, self.options, peaks[route.rule]) for route in exposed)
-            if message := next(filter(None, found), None):
-                self._warn_once(message)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -1,13 +1,11 @@
 """Options that `optax.inject_hyperparams` may have turned into arrays or tracers."""
 
-import contextlib
 import math
 import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from muon_core.errors import bad_value
 from muon_core.options import DECAY_RATES, HALF_DTYPES, NUMBERS, Options, check_number
@@ -54,16 +52,6 @@ def rate_at(rate: Any, count: jax.Array) -> Any:
             f"The schedule of a learning rate returned {value!r}. Make it return one real number."
         )
     return value
-
-
-def peak(rate: Any) -> float:
-    """Returns about the largest value of a rate or schedule, or 0 if none can be known."""
-    values = [0.0]
-    for count in (0, *(2**power for power in range(20))):
-        # The rate may be traced, and a user's schedule need not reach beyond the user's run.
-        with contextlib.suppress(Exception), jax.ensure_compile_time_eval():
-            values.append(np.asarray(rate_at(rate, jnp.int32(count)), float).item())
-    return max(filter(math.isfinite, values))
 
 
 def check_untraced(name: str, value: Any) -> None:

@@ -1,6 +1,6 @@
 """The optimizer state: how it is made, checked and replaced."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from muon_core.arithmetic.diagnostics import FIGURES
 from muon_core.errors import compare_state, state_misfit
 from muon_core.options import Options
-from muon_core.routing import Route, former
+from muon_core.routing import ADAMW, MUON, Route
 from muon_core.variants import NEURON_SLOTS
 from muon_jax.params import tree
 from muon_jax.params.layout import Layout
@@ -172,9 +172,20 @@ def check(
                 for slot, (shape, _) in route.state(options).items()
             }
             found = {slot: array.shape for slot, array in slots.get(name, {}).items()}
+            _check_rule(name, route.rule, found)
             problems += compare_state(name, expected, found)
     if problems:
-        raise state_misfit([*problems, *filter(None, [former.remedy(routes.values())])])
+        raise state_misfit(problems)
+
+
+def _check_rule(name: str, rule: str, slots: Collection[str]) -> None:
+    saved = MUON if "momentum" in slots else ADAMW
+    if slots and saved != rule:
+        raise ValueError(
+            f"The state does not fit: it was made with the rule {saved!r} for {name!r}, and this "
+            f"optimizer has {rule!r}. To go on with the saved run, build the optimizer with "
+            "rules=muon_jax.saved_rules(checkpoint)."
+        )
 
 
 def replace(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from muon_core.errors import check_array, state_misfit
-from muon_core.routing import FROZEN, MUON, Facts, Route, Router, former
+from muon_core.routing import FROZEN, Facts, Route, Router
 from muon_core.variants import NEURON_SLOTS
 from muon_jax.params import layers, tree
 from muon_jax.params.facts import Memory
@@ -56,8 +56,6 @@ def resolve_params(
         for n, x in arrays.items()
     ]
     found = router.route(params, use_muon, tree.masked(model))
-    if any(_has_former_state(route, slots.get(route.param.name, {})) for route in found):
-        found = [*map(former.restored, found)]
     routes = dict(zip(arrays, found, strict=True))
 
     for what, named in (("Parameter", arrays), ("The gradient of", grads or {})):
@@ -65,8 +63,3 @@ def resolve_params(
             if routes[name].rule != FROZEN:
                 check_array(f"{what} {name!r}", x.dtype.name, tree.is_sparse(x))
     return Resolved(routes, layouts)
-
-
-def _has_former_state(route: Route, slots: Mapping[str, jax.Array]) -> bool:
-    """Says whether the state is that of the rule which the first release gave, and not ours."""
-    return former.has_moved(route) and ("adam_mu" if route.rule == MUON else "momentum") in slots

@@ -115,7 +115,7 @@ def ones(shapes):
         ({"dense": {"kernel": (4, 6)}}, {}, r"dense\.bias"),
         ({"other": PARAMS["dense"]}, {}, "dense|other"),
         (PARAMS | {"extra": (4, 4)}, {}, "extra"),
-        (PARAMS, {"rules": {"*.kernel": "adamw"}}, r"dense\.kernel"),
+        (PARAMS, {"rules": {"*.kernel": "adamw"}}, r"dense\.kernel.*muon_jax\.saved_rules"),
     ],
     ids=["transposed", "would broadcast", "missing", "renamed", "extra", "other rule"],
 )
@@ -144,8 +144,3 @@ def test_a_gradient_of_the_wrong_shape_is_refused():
     tx, params = muon_jax.muon(0.1), ones(PARAMS)
     with pytest.raises(ValueError, match=r"dense\.kernel"):
         tx.update(ones({"dense": {"kernel": (1, 6), "bias": (6,)}}), tx.init(params), params)
-
-
-def test_the_range_of_a_float16_momentum_is_pointed_out():
-    with pytest.warns(UserWarning, match="momentum_dtype='float16'.*Use 'bfloat16'"):
-        muon_jax.muon(0.1, momentum_dtype="float16").init({"w": jnp.ones((2, 2))})

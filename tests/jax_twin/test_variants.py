@@ -225,20 +225,6 @@ def test_offloaded_state_resumes_from_an_interop_file_without_jit(sizes, tmp_pat
     checked_step(trial, tx.update, state, trial.draw())
 
 
-@pytest.mark.parametrize(
-    "schedule",
-    [
-        lambda count: np.full(10, 1e-5)[count],
-        lambda count: 1e-5 / jnp.sqrt(count),
-        optax.linear_schedule(0, 1e-5, 100),
-    ],
-    ids=["short table", "infinite at first", "warm-up"],
-)
-def test_the_warning_of_stalling_goes_by_a_schedules_peak(schedule):
-    with pytest.warns(UserWarning, match="At a rate of 1e-05"):
-        muon_jax.muon(schedule).init({"kernel": jnp.ones((4, 8), jnp.bfloat16)})
-
-
 @pytest.mark.parametrize("keyword", ["hyperball", "stochastic_rounding"])
 def test_a_later_rescaling_is_refused(keyword):
     params = {"kernel": jnp.ones((4, 8), jnp.bfloat16)}
