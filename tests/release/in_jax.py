@@ -25,9 +25,9 @@ RULES = {"qkv.kernel": muon_jax.Matrix(split=(4, 4, 4))}
 class Run:
     shapes = SHAPES
 
-    def __init__(self, config):
+    def __init__(self, config, **changes):
         dtype, options = CONFIGS[config]
-        self.start(dtype, {"rules": RULES, **options})
+        self.start(dtype, {"rules": RULES, **options, **changes})
 
     def start(self, dtype, options):
         self.dtype, self.options = dtype, options
@@ -42,6 +42,9 @@ class Run:
             }
             for layer, leaves in self.shapes.items()
         }
+
+    def steps_taken(self):
+        return {int(self.state.count)}
 
     def precise_weights(self):
         weights = self.state.master if self.options.get("master_weights") else self.params
@@ -81,18 +84,28 @@ class Run:
         )
 
 
-class Rerouted(Run):
-    """The model `rerouted.Moved`, which the first release routed otherwise than we do."""
-
-    shapes = {  # noqa: RUF012
+# The models of `rerouted.py`, by the names of their folders.
+MODELS = {
+    "jax": {
         "conv": {"kernel": (2, 2, 2, 4), "bias": (4,)},
         "mix": {"kernel": (3, 1, 4), "bias": (4,)},
         "fc": {"kernel": (4, 8)},
         "gate_up_proj": {"kernel": (8, 12)},
         "actor": {"kernel": (6, 3)},
-    }
+    },
+    "jax_mlp": {
+        "Dense_0": {"kernel": (8, 6), "bias": (6,)},
+        "Dense_1": {"kernel": (6, 6)},
+        "Dense_2": {"kernel": (6, 3)},
+    },
+}
 
-    def __init__(self, **options):
+
+class Rerouted(Run):
+    """A model that releases have routed in different ways."""
+
+    def __init__(self, model="jax", **options):
+        self.shapes = MODELS[model]
         self.start("float32", problem.DECAYS | options)
 
 
@@ -106,6 +119,12 @@ def store(run, folder):
     (folder / "state.pickle").write_bytes(pickle.dumps((run.tx, jax.device_get(run.stored))))
     muon_jax.interop.save(folder / "run.safetensors", run.params, run.state, options=run.options)
     np.savez(folder / "next.npz", **run.advance())
+
+
+def store_nearest(config, folder):
+    run = Run(config, **problem.NEAREST)
+    run.from_flax(folder)
+    np.savez(folder / "nearest.npz", **run.advance())
 
 
 def exact_digests(config):

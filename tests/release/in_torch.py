@@ -22,7 +22,7 @@ RULES = {"qkv.weight": muon_torch.Matrix(split=(4, 4, 4))}
 
 
 class Run:
-    def __init__(self, config, sharded=False):
+    def __init__(self, config, sharded=False, **changes):
         dtype, options = CONFIGS[config]
         layers = {"embed": nn.Embedding(6, 4), "qkv": nn.Linear(4, 12), "down": nn.Linear(12, 4)}
         self.model = nn.ModuleDict(layers).to(getattr(torch, dtype))
@@ -31,8 +31,11 @@ class Run:
         if sharded:
             for layer in self.model.values():
                 fsdp(layer)
-        self.optimizer = muon_torch.Muon(self.model, RATE, rules=RULES, **options)
+        self.optimizer = muon_torch.Muon(self.model, RATE, **{"rules": RULES, **options, **changes})
         self.extra = {}
+
+    def steps_taken(self):
+        return {int(state["step"]) for state in self.optimizer.state.values()}
 
     def precise_weights(self):
         weights = {}
@@ -103,6 +106,12 @@ def store(kind, config, folder):
     muon_torch.interop.save(folder / "run.safetensors", run.optimizer)
     np.savez(folder / "next.npz", **run.advance())
     run_on_ranks(_write_on_ranks, 2, kind, config, folder)
+
+
+def store_nearest(config, folder):
+    run = Run(config, **problem.NEAREST)
+    run.from_state_dict(folder)
+    np.savez(folder / "nearest.npz", **run.advance())
 
 
 def _with_qk_clip_and_an_untrained_stack(run):

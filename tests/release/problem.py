@@ -22,9 +22,16 @@ CONFIGS = {
     "default": ("float32", {}),
     "normuon": ("bfloat16", {"normuon": True, "master_weights": True, "weight_decay": 0.1}),
     "variants": ("bfloat16", CASES["all"]),
+    "bfloat16": ("bfloat16", DECAYS),
 }
-# The first release had no other variants.
-STORED = [(r, c) for r in RELEASES for c in CONFIGS if (r.name, c) != ("release_1", "variants")]
+# Random bits differ between releases, so these also record the steps that round to the nearest.
+ROUNDED = ("variants", "bfloat16")
+NEAREST = {"stochastic_rounding": False}
+# The first release stored neither of those.
+STORED = [(r, c) for r in RELEASES for c in CONFIGS if r.name != "release_1" or c not in ROUNDED]
+
+# The folders of `rerouted.py`'s models, and their keywords. The rule only repeats a default.
+ROUTINGS = {"rerouted": {}, "ruled": {"rules": {"*.bias": "adamw"}}}
 
 # For `reproducible=True`: small, tall, fused, and large enough for a Householder reflection.
 EXACT_SHAPES = {"small": (8, 24), "tall": (40, 12), "fused": (24, 16), "large": (12, 520)}
@@ -38,6 +45,16 @@ EXACT_CONFIGS = {
 
 def label(argument):
     return getattr(argument, "name", argument)
+
+
+def rerouted_folders(models):
+    """Lists the stored runs of these models. Each is release/routing/model."""
+    folders = (r / routing / model for r in RELEASES for routing in ROUTINGS for model in models)
+    return [folder for folder in folders if folder.exists()]
+
+
+def short(folder):
+    return "-".join(folder.parts[-3:])
 
 
 def values(shape, *seed):
@@ -65,3 +82,27 @@ def assert_moved_as_recorded(movement, path):
     assert any(expected[name].any() for name in expected)
     for name in expected:
         assert relative_error(movement[name], expected[name]) < 2e-5, name
+
+
+def assert_resumes(build, source, folder):
+    """Loads `folder` into the run that `build(**options)` makes, and checks its next steps."""
+    is_rounded = (folder / "nearest.npz").exists()
+    run = build(**NEAREST) if is_rounded else build()
+    getattr(run, f"from_{source}")(folder)
+    assert run.steps_taken() == {len(BEFORE)}
+    if not (is_rounded and source == "pickle"):
+        assert_moved_as_recorded(
+            run.advance(), folder / f"{'nearest' if is_rounded else 'next'}.npz"
+        )
+        return run
+
+    # A pickle brings its own rounding. Each step may round the other way, but not on average.
+    before, movement = run.precise_weights(), run.advance()
+    expected, errors = np.load(folder / "nearest.npz"), []
+    for name in expected:
+        spacing = (abs(before[name]) + abs(expected[name]) + RATE) / 2**7
+        assert (abs(movement[name] - expected[name]) <= len(AFTER) * spacing).all(), name
+        errors.append([np.vdot(x, expected[name]) for x in (movement[name], expected[name])])
+    along, whole = np.sum(errors, axis=0)
+    assert abs(along / whole - 1) < 0.1
+    return run

@@ -1,10 +1,4 @@
-"""Runs of the first release on models that it routed otherwise than we do.
-
-`python -m tests.release.rerouted FOLDER` wrote them, with that release's packages.
-"""
-
-import pathlib
-import sys
+"""Models that releases have routed in different ways, with and without a rule."""
 
 import torch
 from torch import nn
@@ -36,7 +30,12 @@ class Refined(nn.Module):
         return {"pos_embed"}
 
 
-MODELS = {"moved": Moved, "refined": Refined}
+def mlp():
+    """Only its width shows the head, which stayed with Muon beside any rule."""
+    return nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 6, bias=False), nn.Linear(6, 3, bias=False))
+
+
+MODELS = {"moved": Moved, "refined": Refined, "mlp": mlp}
 
 
 class TorchRun(in_torch.Run):
@@ -47,15 +46,3 @@ class TorchRun(in_torch.Run):
         if sharded:
             in_torch.fsdp(self.model)
         self.optimizer = muon_torch.Muon(self.model, RATE, **DECAYS, **options)
-
-
-if __name__ == "__main__":
-    from tests.release import in_jax  # The torch tests also run where there is no JAX.
-
-    root = pathlib.Path(sys.argv[1])
-    root.mkdir()
-    for name in (*MODELS, "jax"):
-        (root / name).mkdir()
-    in_jax.store(in_jax.Rerouted(), root / "jax")
-    for name in MODELS:
-        in_torch.store(TorchRun, name, root / name)
