@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+HALF_DTYPES = ("float16", "bfloat16")
+FLOAT_DTYPES = (*HALF_DTYPES, "float32", "float64")
 
 # What other optimizers call our options.
 _FOREIGN = {

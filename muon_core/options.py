@@ -11,15 +11,8 @@ import numpy as np
 
 from muon_core import backends, coefficients, scalings
 from muon_core.errors import FLOAT_DTYPES, bad_value, check_choice
+from muon_core.errors import HALF_DTYPES as HALF_DTYPES
 from muon_core.variants import Variant, enabled
-
-HALF_DTYPES = ("float16", "bfloat16")
-
-NARROW_MOMENTUM = (
-    "momentum_dtype='float16' holds gradients from about 1e-3 to 6e4 only. Smaller ones lose their "
-    "digits, and larger ones make the update NaN, even with skip_nonfinite. Use 'bfloat16', which "
-    "has the same size and the range of float32."
-)
 
 # The ranges of numbers: a test, and the words for it.
 _Range = tuple[Callable[[float], bool], str]
@@ -27,13 +20,18 @@ _DECAY_RATE: _Range = lambda x: 0 <= x < 1, "a number from 0 up to, but not incl
 _POSITIVE: _Range = lambda x: 0 < x < math.inf, "a finite number above 0"
 _NOT_NEGATIVE: _Range = lambda x: 0 <= x < math.inf, "a finite number of at least 0"
 
-# AdamW's second moment would underflow in float16.
+# Momentum and AdamW's moments need the range of the gradients, which float16 lacks.
 _DTYPES = {
     "ns_dtype": FLOAT_DTYPES,
-    "momentum_dtype": (*FLOAT_DTYPES, "int8"),
+    "momentum_dtype": ("bfloat16", "float32", "float64", "int8"),
     "adam_dtype": ("bfloat16", "float32"),
     "wire_dtype": ("int8",),
 }
+
+_WIDER_MOMENTUM = (
+    "'bfloat16', which has the same size, or None: float16 would lose gradients below about 1e-3, "
+    "and overflow above 6e4"
+)
 
 # The matrix units of AMD's MI200 flush float16 subnormals, which normalized matrices are full of.
 _DEFAULT_NS_DTYPE = {
@@ -108,7 +106,7 @@ class Options:
     hyperball: bool = False
     adam_dtype: Any = None
     wire_dtype: Any = None
-    stochastic_rounding: bool = False
+    stochastic_rounding: bool | None = None
     offload_state: bool = False
     diagnostics: bool = False
 
@@ -119,6 +117,8 @@ class Options:
         for name, choices in _DTYPES.items():
             value = getattr(self, name)
             cleaned[name] = None if value is None else dtype_name(value)
+            if (name, cleaned[name]) == ("momentum_dtype", "float16"):
+                raise bad_value(name, "float16", _WIDER_MOMENTUM)
             check_choice(name, cleaned[name], (None, *choices))
         if self.dion_fraction is not None:
             cleaned["dion_fraction"] = _check_fraction(self.dion_fraction)
@@ -132,19 +132,34 @@ class Options:
                 check_flag(option.name, getattr(self, option.name))
         check_choice("ns_method", self.ns_method, ("auto", "standard", "gram"))
         check_choice("preconditioning", self.preconditioning, ("frobenius", "aol", "schatten"))
+        if not isinstance(self.stochastic_rounding, bool | None):
+            raise bad_value("stochastic_rounding", self.stochastic_rounding, "None, True or False")
         if self.stochastic_rounding and self.master_weights:
             raise ValueError(
-                "stochastic_rounding=True is for bfloat16 weights that have no master copies. Use "
-                "either it or master_weights=True."
+                "stochastic_rounding=True is for half-precision weights that have no master "
+                "copies. Use either it or master_weights=True."
             )
         self.variants()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Options, tuple(getattr(self, name) for name in OPTION_NAMES)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """Opens a pickle of fields, not of arguments. Its False stands for the default rounding."""
+        fields = fields | {"stochastic_rounding": fields.get("stochastic_rounding") or None}
+        if fields["momentum_dtype"] == "float16":
+            fields["momentum_dtype"] = None  # Which holds every float16 exactly.
+        vars(self).update(vars(DEFAULTS) | fields)
 
     def backend(self, ns_kernel: str | None = None, triton_works: bool = False) -> backends.Backend:
         """Returns the back end. `ns_kernel` belongs to a whole optimizer, not to a group."""
         return backends.select(vars(self) | {"ns_kernel": ns_kernel, "triton_works": triton_works})
 
     def variants(self, ns_kernel: str | None = None, qk_clip: Any = None) -> tuple[Variant, ...]:
-        """Returns the variants that are on. `qk_clip` belongs to a whole model, not to a group."""
+        """Returns the variants that are on. `qk_clip` belongs to a whole model, not to a group.
+
+        Each acts only on parameters of its `param_dtypes`.
+        """
         return enabled(vars(self) | {"qk_clip": qk_clip}, self.backend(ns_kernel))
 
     def iteration(self, ns_kernel: str | None = None, triton_works: bool = False) -> Iteration:
@@ -156,13 +171,13 @@ class Options:
     def stored(self) -> dict[str, Any]:
         """Returns the options that a checkpoint holds.
 
-        A keyword that is newer than the first release is left out while it has its default, because
+        A keyword after `share_replicas` is left out while it has its default, because
         `torch.distributed.checkpoint` refuses a checkpoint that lacks one of our keys.
         """
         return {
             name: value
             for name, value in vars(self).items()
-            if name in _FIRST_RELEASE or value != getattr(DEFAULTS, name)
+            if name in _ALWAYS_STORED or value != getattr(DEFAULTS, name)
         }
 
 
@@ -220,7 +235,7 @@ def check_number(name: str, value: Any) -> Any:
 
 
 OPTION_NAMES = tuple(option.name for option in dataclasses.fields(Options))
-_FIRST_RELEASE = OPTION_NAMES[: OPTION_NAMES.index("share_replicas") + 1]
+_ALWAYS_STORED = OPTION_NAMES[: OPTION_NAMES.index("share_replicas") + 1]
 _RANGES = {f.name: f.metadata["range"] for f in dataclasses.fields(Options) if f.metadata}
 NUMBERS = tuple(_RANGES)
 DECAY_RATES = tuple(name for name, valid in _RANGES.items() if valid is _DECAY_RATE)

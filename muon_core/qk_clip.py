@@ -18,7 +18,7 @@ from muon_core.routing.model import ancestors
 MaxLogits = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 NO_MAXIMA = (
-    "qk_clip is set, but this step got no max_logits, so nothing is clipped. Pass "
+    "qk_clip is set, but this step got no max_logits, so it cannot clip. Pass "
     "max_logits={layer: the largest logit of each head}, or {} to skip clipping on purpose."
 )
 
@@ -140,6 +140,10 @@ def find_layers(clip: Any, routes: Sequence[Route], strict: bool) -> dict[str, L
 
 def micro_batches(max_logits: Any, layers: Mapping[str, Layer]) -> dict[str, list[Any]]:
     """Validates `max_logits` and returns each layer's maxima, one array for each micro-batch."""
+    if max_logits is None:
+        if layers:
+            raise ValueError(NO_MAXIMA)
+        return {}
     batches = [max_logits] if isinstance(max_logits, Mapping) else max_logits
     if not (isinstance(batches, Sequence) and all(isinstance(b, Mapping) for b in batches)):
         raise bad_value("max_logits", max_logits, "a dict from layer names to maxima, or a list")

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from muon_core.backends import EXACT, PLAIN, TRITON, Backend
+from muon_core.errors import FLOAT_DTYPES, HALF_DTYPES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +37,8 @@ class Variant:
         is_final: Whether it has to know the weights that result, so nothing may rescale its update.
         has_hooks: Whether it has files in `variants/`. Without, the exchange does all of its work.
         conflicts: The names of variants that it cannot run with, each with the reason.
+        param_dtypes: The types of parameter that it acts on. A model with none never loads it.
+        on_unless: If None turns it on too, the keyword that then turns it off.
     """
 
     name: str
@@ -56,6 +59,8 @@ class Variant:
     is_final: bool = False
     has_hooks: bool = True
     conflicts: tuple[tuple[str, str], ...] = ()
+    param_dtypes: tuple[str, ...] = FLOAT_DTYPES
+    on_unless: str | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -63,6 +68,8 @@ class Variant:
     def is_on(self, keywords: Mapping[str, Any]) -> bool:
         """Says whether these keywords turn it on."""
         value = keywords.get(self.keyword)
+        if value is None and self.on_unless:
+            return not keywords.get(self.on_unless)
         return value == self.value if self.value else value is not None and value is not False
 
 
@@ -111,8 +118,10 @@ VARIANTS = (
         "stochastic_rounding",
         for_adamw=True,
         is_final=True,
-        backends=(PLAIN, TRITON),
+        backends=(PLAIN, TRITON, EXACT),  # The exact one has only AdamW's parameters to round.
         must_agree=False,
+        param_dtypes=HALF_DTYPES,
+        on_unless="master_weights",
     ),
     Variant("diagnostics", "diagnostics", backends=(PLAIN, TRITON, EXACT), must_agree=False),
 )

@@ -83,14 +83,25 @@ def _hash(x: tl.tensor, constants: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _at_random(x: tl.tensor, dice: tl.tensor, offsets: tl.tensor, constants: tl.tuple) -> tl.tensor:
-    """Is `to_bfloat16` of `muon_core.arithmetic.rounding`, given its `GOLDEN` and `MULTIPLIERS`."""
+def _at_random(
+    x: tl.tensor, dice: tl.tensor, offsets: tl.tensor, constants: tl.tuple, dtype: tl.constexpr
+) -> tl.tensor:
+    """Is `at_random` of `muon_core.arithmetic.rounding`, given its `GOLDEN` and `MULTIPLIERS`."""
     step = tl.load(_pointer(dice, tl.float32, False)).to(tl.int64)
     counters = (
         _hash(step * constants[0] + tl.load(dice + 1), constants) + tl.load(dice + 2) + offsets
     )
-    bits = x.to(tl.int32, bitcast=True) + (_hash(counters, constants) >> 16).to(tl.int32)
-    return tl.where(x == x, (bits >> 16 << 16).to(tl.float32, bitcast=True), x)
+    bits, noise = x.to(tl.int32, bitcast=True), _hash(counters, constants)
+    if dtype == tl.bfloat16:
+        rounded = (bits + (noise >> 16).to(tl.int32)) >> 16 << 16
+    else:
+        exponent = tl.maximum(bits >> 23 & 255, 127 - 14) - 10
+        spacings = tl.abs(x) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        below = tl.floor(spacings)
+        is_up = spacings - below >= 1 - (noise >> 8).to(tl.float32) * 2.0**-24
+        size = tl.where(is_up, below + 1, below) * (exponent << 23).to(tl.float32, bitcast=True)
+        rounded = size.to(tl.int32, bitcast=True) | bits >> 31 << 31
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
 
 
 @triton.jit
@@ -287,7 +298,8 @@ def apply(
         w *= tl.load(_pointer(table, tl.float32, False) + row * factor_stride, row < rows, 0.0)
         table += 1
     if dice_strides is not None:
-        w = _at_random(w, table, row * dice_strides[0] + column * dice_strides[1], dice_constants)
+        offsets = row * dice_strides[0] + column * dice_strides[1]
+        w = _at_random(w, table, offsets, dice_constants, weight_type)
     if master_strides is not None:
         tl.store(master_at, w, inside)
     tl.store(weight_at, _narrow(w, weight_type), inside)

@@ -250,7 +250,8 @@ class Oracle:
         lr_scale: Globs over names, each with a factor for the rate. The first match counts.
         weight_decay_scale: The same for the weight decay.
         state: By parameter name, its "momentum", or "adam_mu" and "adam_nu".
-        stochastic_rounding: Whether to treat all weights as bfloat16, and round them at random.
+        stochastic_rounding: Whether to round all weights at random, to `weight_dtype`.
+        weight_dtype: "bfloat16" or "float16".
         figures: With `diagnostics`, each Muon parameter's latest figures.
     """
 
@@ -284,8 +285,9 @@ class Oracle:
     momentum_dtype: Any = None
     adam_dtype: Any = None
     wire_dtype: Any = None
-    stochastic_rounding: bool = False
+    stochastic_rounding: bool | None = None
     diagnostics: bool = False
+    weight_dtype: str = "bfloat16"
 
     def __post_init__(self) -> None:
         if unknown := set(self.rules) - set(self.params):
@@ -319,7 +321,9 @@ class Oracle:
                 self._descend(name, grad)
             self._clip([max_logits] if isinstance(max_logits, Mapping) else max_logits)
             for name in grads if self.stochastic_rounding else ():
-                self.params[name] = self._at_random(self.params[name], name, "weight")
+                self.params[name] = self._at_random(
+                    self.params[name], name, "weight", self.weight_dtype
+                )
             self.count += 1
         return {name: self.params[name] - before[name] for name in before}
 
@@ -405,8 +409,8 @@ class Oracle:
         y = x / (np.sqrt(state[key])[:, None] + self.normuon_eps)
         return np.linalg.norm(x) * _unit(y)
 
-    def _at_random(self, x: np.ndarray, name: str, slot: str) -> np.ndarray:
-        return rounding.bfloat16(x, f"{slot}/{name}", self.state[name]["step"])
+    def _at_random(self, x: np.ndarray, name: str, slot: str, dtype: str) -> np.ndarray:
+        return rounding.at_random(x, slot, self.state[name]["step"], dtype)
 
     def _scale(self, fan_out: int, fan_in: int) -> float:
         if isinstance(self.scaling, str):
@@ -422,7 +426,7 @@ class Oracle:
         mu = state["adam_mu"] = b1 * state.get("adam_mu", 0) + (1 - b1) * grad
         nu = state["adam_nu"] = b2 * state.get("adam_nu", 0) + (1 - b2) * grad**2
         for slot in ("adam_mu", "adam_nu") if "bfloat16" in str(self.adam_dtype) else ():
-            state[slot] = self._at_random(state[slot], name, slot)
+            state[slot] = self._at_random(state[slot], name, slot, "bfloat16")
         return mu / (1 - b1**step) / (np.sqrt(nu / (1 - b2**step)) + self.adam_eps)
 
     def _clip(self, micro_batches: Sequence[Mapping[str, Any]]) -> None:

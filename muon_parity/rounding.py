@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 
 _GOLDEN, _WORD = 0x9E3779B9, 2**32
+_FORMATS = {"bfloat16": (8, 2.0**-133), "float16": (11, 2.0**-24)}  # Digits, and least spacing.
 
 
 def int8(matrix: np.ndarray, step: int) -> np.ndarray:
@@ -18,13 +19,15 @@ def int8(matrix: np.ndarray, step: int) -> np.ndarray:
     return np.sign(matrix) * bound * (codes / 127) ** 2
 
 
-def bfloat16(x: np.ndarray, label: str, step: int) -> np.ndarray:
+def at_random(x: np.ndarray, slot: str, step: int, dtype: str = "bfloat16") -> np.ndarray:
     """Rounds away from zero where a random fraction and the distance from below add up to 1."""
-    start = _hash(np.array([(step * _GOLDEN + zlib.crc32(label.encode())) % _WORD], np.uint64))
+    start = _hash(np.array([(step * _GOLDEN + zlib.crc32(slot.encode())) % _WORD], np.uint64))
     counters = (start + np.arange(x.size, dtype=np.uint64)) % _WORD
-    chance = (_hash(counters) // 2**16 / 2**16).reshape(x.shape)
-    mantissa, exponent = np.frexp(x.astype(np.float32).astype(float))
-    return np.ldexp(np.sign(mantissa) * np.floor(abs(mantissa) * 2**8 + chance), exponent - 8)
+    chance = (_hash(counters) // 2**8 / 2**24).reshape(x.shape)
+    digits, least_spacing = _FORMATS[dtype]
+    x = x.astype(np.float32).astype(float)
+    spacing = np.maximum(2.0 ** (np.frexp(x)[1] - digits), least_spacing)
+    return np.sign(x) * np.floor(abs(x) / spacing + chance) * spacing
 
 
 def _hash(x: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ def direction(batch: Batch) -> torch.Tensor:
     for slot, moment in wide.items():
         stored = shard.state[slot]
         if stored.dtype == torch.bfloat16:  # To the nearest, a decay by 0.999 would never show.
-            stored.copy_(at_random(moment, *batch.dice(slot)))
+            stored.copy_(at_random(moment, batch.dice(slot)[0], stored.dtype))
         elif stored.dtype != moment.dtype:
             stored.copy_(moment)
     return x
@@ -50,8 +50,7 @@ def _kernel(shards: list[ParamShard], weights: list[torch.Tensor], rate: Any, de
     mus, nus = ([s.state[slot] for s in shards] for slot in ("adam_mu", "adam_nu"))
     # The fused kernel walks memory, and would silently pair the wrong elements of other layouts.
     tensors = *weights, *grads, *mus, *nus
-    compiling = torch.compiler.is_compiling()
-    if not compiling and all((x.is_cpu or x.is_cuda) and x.is_contiguous() for x in tensors):
+    if all((x.is_cpu or x.is_cuda) and x.is_contiguous() for x in tensors):
         adamw(
             weights,
             grads,

@@ -42,7 +42,6 @@ class Step:
         groups: Who orthogonalizes which slabs of `sent`.
         hooks: The variants that are on.
         bucket_bytes: The cap of an exchange.
-        compilable: Whether `torch.compile` may see it.
     """
 
     muon: list[ParamShard]
@@ -52,7 +51,6 @@ class Step:
     groups: list[plan.ExchangeGroup | plan.LocalGroup]
     hooks: list[Hooks]
     bucket_bytes: int
-    compilable: bool
 
     def run(self) -> None:
         """Changes the state and the weights."""
@@ -130,7 +128,7 @@ def _apply(batch: Batch, update: Update, *sums: Tensors) -> None:
 
 
 def _count(steps: Sequence[torch.Tensor]) -> None:
-    if steps and steps[0].is_cpu and not torch.compiler.is_compiling():
+    if steps and steps[0].is_cpu:
         # It would wrap a Python number once for each counter, so pass it one tensor.
         private.foreach_add_(list(steps), steps[0].new_ones(()), alpha=1)
     elif steps:

@@ -20,9 +20,12 @@ _TOP = 127
 _UNIT = _TOP**2 / 2  # A row's entries are below twice its scale.
 
 
-def seed(name: str, slot: str) -> int:
-    """Returns what sets the random bits of one array of a parameter apart from all others."""
-    return wrapped(zlib.crc32(f"{slot}/{name}".encode()))
+def seed(slot: str) -> int:
+    """Returns what sets the random bits of "weight", "adam_mu" and "adam_nu" apart.
+
+    The parameter's name has no part in it, so that copies of a tied weight stay equal.
+    """
+    return wrapped(zlib.crc32(slot.encode()))
 
 
 def key(seed: int, step: Array, ops: Ops) -> Array:
@@ -30,16 +33,24 @@ def key(seed: int, step: Array, ops: Ops) -> Array:
     return _hash(ops.cast(step, ops.xp.int32) * GOLDEN + seed)
 
 
-def to_bfloat16(x: Array, counters: Array, ops: Ops) -> Array:
-    """Rounds to either neighbour in bfloat16, the nearer one being the likelier.
+def at_random(x: Array, counters: Array, dtype: str, ops: Ops) -> Array:
+    """Rounds to either neighbour in a half-precision type, the nearer one being the likelier.
 
     Args:
         x: Float32 values. The result is float32 too, and converts exactly.
         counters: For each entry, the `key` plus its flat index in the whole array.
+        dtype: "bfloat16" or "float16".
         ops: The framework.
     """
-    bits = x.view(ops.xp.int32) + _shifted(_hash(counters), 16)
-    return ops.xp.where(x == x, (bits & -(2**16)).view(ops.xp.float32), x)
+    xp, bits, noise = ops.xp, x.view(ops.xp.int32), _hash(counters)
+    if dtype == "bfloat16":  # The upper half of a float32, so a carry into it rounds up.
+        return xp.where(x == x, (bits + _shifted(noise, 16) & -(2**16)).view(xp.float32), x)
+    # All subnormal float16 numbers have the spacing of the least normal ones. Each step is exact.
+    exponent = (bits >> 23 & 255).clip(min=127 - 14) - 10
+    spacings = abs(x) * (254 - exponent << 23).view(xp.float32)
+    below = xp.floor(spacings)
+    is_up = spacings - below >= 1 - ops.cast(_shifted(noise, 8), xp.float32) * 2.0**-24
+    return xp.copysign(xp.where(is_up, below + 1, below) * (exponent << 23).view(xp.float32), x)
 
 
 def dither(step: Array, ops: Ops) -> Array:

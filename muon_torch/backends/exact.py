@@ -15,8 +15,6 @@ from muon_torch.params.batch import Batch, Update
 class Exact(Plain):
     """The plain stages, with each operation replaced by one that every framework rounds alike."""
 
-    compilable = False  # A compiler may drop the casts that exactness rests on.
-
     def check(self, device: torch.device, ns_dtype: str) -> None:
         """Raises on a device without float64."""
         if device.type not in ("cpu", "cuda"):

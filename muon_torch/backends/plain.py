@@ -29,9 +29,6 @@ Iterate = Callable[[Tensors], Tensors]
 class Plain:
     """The arithmetic of a step. Other back ends replace parts of it."""
 
-    # Whether `torch.compile` may fuse its element-wise operations.
-    compilable = True
-
     def check(self, device: torch.device, ns_dtype: str) -> None:
         """Raises if it cannot run on this device with products of this type."""
 
@@ -48,8 +45,7 @@ class Plain:
         shape = list(batch.view.shape)
         if transposed := by_columns(like):
             shape[-2:] = shape[-1], shape[-2]
-        reusable = None if torch.compiler.is_compiling() else (math.prod(shape), dtype)
-        if last is not None and (last.numel(), last.dtype) == reusable:
+        if last is not None and (last.numel(), last.dtype) == (math.prod(shape), dtype):
             buffer = (last if last.is_contiguous() else last.mT).view(shape)
         else:
             buffer = like.new_empty(shape, dtype=dtype)
@@ -110,7 +106,7 @@ class Plain:
         momenta = [piece.state["momentum"] for piece in batch.pieces]
         grads = [piece.grad for piece in batch.pieces]
         in_place = self._moves_in_place(momenta + grads, dtype)
-        if in_place and places and options.nesterov and _can_write(places[0], dtype):
+        if in_place and places and options.nesterov and places[0].dtype == dtype:
             weight = 1 - options.momentum
             for momentum, grad, place in zip(momenta, grads, places, strict=True):
                 torch.lerp(momentum.lerp_(grad, weight), grad, weight, out=place)  # Still in cache.
@@ -153,15 +149,11 @@ class Plain:
         if update.factor is not None:
             private.foreach_mul_(ws, list(batch.divide(update.factor)))
         for i, (piece, w) in enumerate(zip(batch.pieces, ws, strict=True)):
-            weights.store(piece, at_random(w, update.dice[i]) if update.dice else w)
+            rounded = at_random(w, update.dice[i], piece.param.dtype) if update.dice else w
+            weights.store(piece, rounded)
 
     def _moves_in_place(self, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> bool:
         return all(x.dtype == dtype for x in tensors)
 
     def _average(self, old: torch.Tensor, new: torch.Tensor, decay: float) -> torch.Tensor:
         return old.lerp(new, 1 - decay)
-
-
-def _can_write(place: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Says whether `place` can be an operation's `out`. The compiler refuses a strided one."""
-    return place.dtype == dtype and not torch.compiler.is_compiling()

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from muon_core.arithmetic import rounding
 from muon_core.backends import PLAIN
 from muon_core.errors import check_array, state_misfit
 from muon_core.options import dtype_name
@@ -191,10 +190,8 @@ class Binding:
 def _traits(member: Member, layout: Layout, settings: Settings) -> Traits:
     param, route, _ = member
     dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
-    # `torch.compile` cannot trace the checksum.
-    seeds = {x: rounding.seed(route.param.name, x) for x in ("weight", "adam_mu", "adam_nu")}
     if route.rule != MUON:
-        return Traits(route, layout, dtype, PLAIN, 1.0, seeds)
+        return Traits(route, layout, dtype, PLAIN, 1.0)
     view = route.matrix_view
     scale: Any = view.scale(settings.options.scaling)
     if not isinstance(scale, float):  # The matrices of a split differ.
@@ -204,7 +201,7 @@ def _traits(member: Member, layout: Layout, settings: Settings) -> Traits:
     backend = backends.of(settings.iteration.backend).for_param(
         layout.local(param), route, settings
     )
-    return Traits(route, layout, dtype, backend, scale, seeds)
+    return Traits(route, layout, dtype, backend, scale)
 
 
 def _is_ordinary(grad: torch.Tensor, param: torch.Tensor) -> bool:

@@ -141,7 +141,7 @@ class Engine:
         if self._plan is None or self._plan[0] != key:
             self._plan = key, plan.groups(sent, request.bucket_bytes)
         parts = muon, sent, adamw, [*idle.values()], self._plan[1], self.hooks
-        return Step(*parts, request.bucket_bytes, False)
+        return Step(*parts, request.bucket_bytes)
 
     def _find_replicas(self, request: Request) -> None:
         before = self._found.group

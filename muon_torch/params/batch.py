@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from muon_core.arithmetic import rounding
 from muon_core.matrix import View
 from muon_core.options import Options
 from muon_torch import private
@@ -48,7 +49,7 @@ class Dice(NamedTuple):
     """What the random numbers of a part of a tensor depend on.
 
     Attributes:
-        seed: The tensor's `rounding.seed`.
+        seed: The slot's `rounding.seed`.
         step: Its parameter's step counter.
         start: The flat index of the part's first entry in the whole tensor.
         strides: How far that index moves along each axis of the part.
@@ -108,7 +109,7 @@ class Batch:
         Each has its own copy of the step counter.
         """
         size, length = shard.param.numel(), len(shard.param) if shard.param.ndim else 1
-        if size <= _CHUNK or torch.compiler.is_compiling():
+        if size <= _CHUNK:
             return [cls.of(shard)]
         height, found = max(1, _CHUNK * length // size), []
         for start in range(0, length, height):
@@ -158,7 +159,7 @@ class Batch:
 
     def divide(self, stacked: torch.Tensor) -> Sequence[torch.Tensor]:
         """Undoes `stack` without a copy. A tensor with one slab is broadcast to every slab."""
-        if len(stacked) < self.slabs:  # `torch.compile` loses writes through even an idle expand.
+        if len(stacked) < self.slabs:
             stacked = stacked.expand(self.slabs, *stacked.shape[1:])
         return stacked.unbind() if self.as_stored else stacked.split([r.slabs for r in self.ranges])
 
@@ -181,7 +182,7 @@ class Batch:
                 start += sum(first * strides[axis] for first, axis in firsts)
                 across = strides[view.batch[-1]] if view.batch else 0
                 strides = [across, *(strides[axis] for axis in view.outputs + view.inputs)]
-            found.append(Dice(piece.traits.seeds[slot], piece.step, start, tuple(strides)))
+            found.append(Dice(rounding.seed(slot), piece.step, start, tuple(strides)))
         return found
 
     def collect(self, wholes: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -236,7 +237,7 @@ class Update(NamedTuple):
         factor: A tensor that broadcasts to the stacked weights; None is 1.
         neuron_gain: A further gain for each neuron of the whole slabs; None is 1. It is part of
             `gain` once all variants have acted.
-        dice: For each piece, what rounds its new weights to bfloat16; None is to the nearest.
+        dice: For each piece, what rounds its new half-precision weights; None is to the nearest.
     """
 
     directions: Sequence[torch.Tensor]

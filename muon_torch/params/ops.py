@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from muon_core.arithmetic import rounding
 from muon_core.arithmetic.ops import exponents
+from muon_core.options import dtype_name
 from muon_torch.params.batch import Batch, Dice, slab_box
 
 
@@ -92,10 +93,10 @@ class ShardOps(Ops):
         return layout.grid.peers(layout.along(tensor_axes)).group if layout.grid else None
 
 
-def at_random(x: torch.Tensor, dice: Dice) -> torch.Tensor:
-    """Rounds to bfloat16 at random, and returns float32."""
+def at_random(x: torch.Tensor, dice: Dice, dtype: torch.dtype) -> torch.Tensor:
+    """Rounds to bfloat16 or float16 at random, and returns float32."""
     ops = Ops(x.device)
     counters = rounding.key(dice.seed, dice.step, ops) + rounding.wrapped(dice.start)
     for length, stride in zip(x.shape, dice.strides, strict=True):
         counters = counters[..., None] + ops.arange(length) * rounding.wrapped(stride)
-    return rounding.to_bfloat16(x.float(), counters, ops)
+    return rounding.at_random(x.float(), counters, dtype_name(dtype), ops)

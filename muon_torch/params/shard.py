@@ -1,8 +1,7 @@
 """One parameter in one step: this rank's part of it, and its group's options."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +45,6 @@ class Traits(NamedTuple):
         dtype: The type of its element-wise steps.
         backend: What does its arithmetic.
         scale: The scale of its update: a number, or a tensor that broadcasts to our part of a slab.
-        seeds: The `rounding.seed` of each array that may be rounded at random.
     """
 
     route: Route
@@ -54,7 +52,6 @@ class Traits(NamedTuple):
     dtype: torch.dtype
     backend: Backend
     scale: float | torch.Tensor
-    seeds: Mapping[str, int] = MappingProxyType({})
 
 
 class ParamShard(NamedTuple):

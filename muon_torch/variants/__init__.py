@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from muon_core.options import dtype_name
 from muon_core.routing import MUON
 from muon_core.variants import Variant
 from muon_torch.params import weights
@@ -15,8 +16,10 @@ from muon_torch.variants.hooks import Hooks, Model
 
 
 def load(variants: Sequence[Variant], model: Model) -> list[Hooks]:
-    """Returns the hooks of these variants."""
-    files = {v: importlib.import_module(f"{__name__}.{v.name}") for v in variants if v.has_hooks}
+    """Returns the hooks of these variants, but for those that suit none of the model's types."""
+    dtypes = {route.param.dtype for route in model.routes.values()}
+    wanted = [v for v in variants if v.has_hooks and (not dtypes or dtypes & {*v.param_dtypes})]
+    files = {v: importlib.import_module(f"{__name__}.{v.name}") for v in wanted}
     return [file.Hooks(variant, model) for variant, file in files.items()]
 
 
@@ -27,7 +30,7 @@ def acting_on(shard: ParamShard, loaded: Sequence[Hooks]) -> tuple[Hooks, ...]:
         hooks
         for hooks in loaded
         if hooks.variant in enabled and (is_muon or hooks.variant.for_adamw)
-        if hooks.applies_to(shard)
+        if dtype_name(shard.param.dtype) in hooks.variant.param_dtypes and hooks.applies_to(shard)
     )
 
 

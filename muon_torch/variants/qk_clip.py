@@ -30,9 +30,10 @@ class Hooks(hooks.Hooks):
         }
         alone = [name for name in self._rows if not model.places[name][1]]
         if alone and model.unknown_replicas:
-            model.warn_once(
-                f"qk_clip sees only this rank's maxima for {alone[0]!r}. If other ranks hold "
-                "replicas, they will drift apart: give Muon the DDP module or process_group."
+            raise ValueError(
+                f"qk_clip needs the largest logits of all ranks that hold {alone[0]!r}, or their "
+                "copies would drift apart, and Muon was not told which those are. Give it the DDP "
+                "module, or process_group: a group of this rank alone if there are no copies."
             )
 
     def check(self, inputs: Mapping[str, Any]) -> None:
@@ -41,8 +42,6 @@ class Hooks(hooks.Hooks):
 
     def begin(self, inputs: Mapping[str, Any]) -> None:
         """Takes the maximum over micro-batches and ranks, and finds the factors."""
-        if inputs["max_logits"] is None:
-            self.model.warn_once(qk_clip.NO_MAXIMA)
         maxima, layers = self._maxima(inputs), list(self._layers.items())
         places = (self.model.places[layer.targets[0].name] for _, layer in layers)
         for (device, grids), same in positions_by(places).items():
@@ -68,8 +67,7 @@ class Hooks(hooks.Hooks):
         return update._replace(factor=factor if update.factor is None else factor * update.factor)
 
     def _maxima(self, inputs: Mapping[str, Any]) -> dict[str, list[Any]]:
-        given = inputs["max_logits"]
-        return qk_clip.micro_batches({} if given is None else given, self._layers)
+        return qk_clip.micro_batches(inputs["max_logits"], self._layers)
 
 
 def _largest(batches: list[Any], layer: qk_clip.Layer, device: torch.device) -> torch.Tensor:

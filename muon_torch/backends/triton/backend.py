@@ -34,8 +34,6 @@ _WARPS = 8
 class Triton(Plain):
     """A parameter that its element-wise kernels do not cover still gets its products."""
 
-    compilable = False  # The kernels find their tensors by address, which a compiler cannot follow.
-
     def check(self, device: torch.device, ns_dtype: str) -> None:
         """Raises unless the kernels give right results on this device in this type."""
         launch.check_supported(device, getattr(torch, ns_dtype))
