@@ -48,10 +48,9 @@ class FlatEngine:
         chosen = [options(group) for group, _ in halves] if members else []
         shapes = {member.slice.held: private.sharded_shape(member.slice) for member in members}
         for held, keys in state.needs(members, chosen).items():
-            stored = states[held]
             if held.requires_grad:
-                is_gathered = held.shape != shapes[held]
-                state.fill(stored, held.new_zeros(shapes[held]) if is_gathered else held, keys)
+                like = held if held.shape == shapes[held] else held.new_zeros(shapes[held])
+                state.fill(states[held], like, keys)
 
     def applies(self, groups: Sequence[Group]) -> bool:
         """Says whether these groups hold flat parameters."""
@@ -76,7 +75,8 @@ class FlatEngine:
             raise state_misfit([f"no group has its key {key!r}" for key in sorted(strays, key=str)])
         state.check(found, members, needs)
         # Torch would step a rank alone whose state has no entry, not even an empty one.
-        return merged, {held: state.placed(found[held], held, needs[held]) for held in needs}
+        kept = [held for held in needs if found[held] or held.requires_grad]
+        return merged, {held: state.placed(found[held], held, needs[held]) for held in kept}
 
     def prepare(self, request: Request, rates: Sequence[SharedRate]) -> FlatStep | None:
         """Returns the step, or None if it is skipped.
