@@ -174,6 +174,7 @@ class Batch:
             shape, box = piece.layout.shape, piece.layout.box()
             strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
             start = sum(side.start * stride for side, stride in zip(box, strides, strict=True))
+            start += piece.traits.offset
             if self.rows:
                 start += self.rows.start * strides[0]
             if not self.as_stored:

@@ -45,6 +45,7 @@ class Traits(NamedTuple):
         dtype: The type of its element-wise steps.
         backend: What does its arithmetic.
         scale: The scale of its update: a number, or a tensor that broadcasts to our part of a slab.
+        offset: If its tensors are a flat slice, where that begins in the whole parameter.
     """
 
     route: Route
@@ -52,6 +53,7 @@ class Traits(NamedTuple):
     dtype: torch.dtype
     backend: Backend
     scale: float | torch.Tensor
+    offset: int = 0
 
 
 class ParamShard(NamedTuple):
