@@ -1,6 +1,7 @@
 """Every use of a private name of torch or of its wrappers. A test pins each of them."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ without_dispatch_modes = _disable_current_modes
 
 # The attributes under which `torch.compile`, activation checkpointing and FSDP1 keep a module.
 WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# The attribute in which a model lists the parameters that DDP is to leave alone.
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
 
 def uncompiled(module: Any) -> Any:
@@ -46,6 +49,34 @@ def is_flat(tensor: torch.Tensor) -> bool:
 def is_deepspeed_partition(tensor: torch.Tensor) -> bool:
     """Says whether DeepSpeed's ZeRO-3 has taken this parameter over."""
     return hasattr(tensor, "ds_id")
+
+
+def is_deepspeed_copied(tensor: torch.Tensor) -> bool:
+    """Says whether any stage of ZeRO keeps this parameter's gradient in a flat tensor."""
+    return hasattr(tensor, "_hp_mapping") or is_deepspeed_partition(tensor)
+
+
+def is_tensor_parallel(attributes: Mapping[str, Any], layer: nn.Module | None = None) -> bool:
+    """Says from `vars(parameter)` whether Megatron's or DeepSpeed's tensor parallelism has cut it.
+
+    Megatron marks a parameter even if its group has one rank, so this asks for that group's size.
+    """
+    if not (attributes.get("tensor_model_parallel") or attributes.get("model_parallel")):
+        return False
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return False
+    if group := getattr(layer, "tp_group", None) or getattr(layer, "_tp_group", None):
+        return dist.get_world_size(group) > 1
+    megatron = sys.modules.get("megatron.core.parallel_state")
+    if megatron is None or not megatron.model_parallel_is_initialized():
+        return True
+    dense = megatron.get_tensor_model_parallel_world_size()
+    return max(dense, megatron.get_expert_tensor_parallel_world_size() or 1) > 1
+
+
+def is_local_expert(tensor: torch.Tensor) -> bool:
+    """Says whether Megatron or DeepSpeed has given other ranks other experts in its place."""
+    return not getattr(tensor, "allreduce", True)
 
 
 def spec_before_ddp(tensor: torch.Tensor) -> Any:

@@ -1,7 +1,6 @@
 """Gradient clipping by the global norm, across any mix of meshes and plain tensors."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, zeros
 from torch.nn import functional
 
 from muon_torch import private
+from muon_torch.params.layers import check_no_main_grad
 
 # A float32 norm of a large matrix is off by 1e-4 on CPU and overflows near 1e19, so norms are
 # taken in float64. That copies its input, hence at most this many elements at a time.
@@ -50,14 +50,17 @@ def clip_grad_norm_(
         The norm before clipping, as a plain scalar tensor that is the same on every rank.
 
     Raises:
-        ValueError: If an argument is out of range, or a parameter cannot be measured.
+        ValueError: If an argument is out of range or used up, or a parameter cannot be measured.
         RuntimeError: As torch's own function does, for `error_if_nonfinite`.
     """
     params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
     max_norm, norm_type = float(max_norm), float(norm_type)
     _check(params, max_norm, norm_type)
-    if not params and pipeline_group is None:
-        warnings.warn("There are no parameters to clip. Was the generator used up?", stacklevel=3)
+    if not params and isinstance(parameters, Iterator) and pipeline_group is None:
+        raise ValueError(
+            "parameters is an iterator that yields nothing, so no gradient would be clipped. Call "
+            "model.parameters() again for each clip, or keep a list."
+        )
 
     norm = _global_norm(params, norm_type, pipeline_group)
     if error_if_nonfinite and not norm.isfinite():
@@ -89,7 +92,20 @@ def _check(params: list[Tensor], max_norm: float, norm_type: float) -> None:
                 f"Parameter {index} is a flat FSDP1 shard, whose norm is not the global one. "
                 "Call the wrapper's own clip_grad_norm_, or shard the model with FSDP2."
             )
-        if param.grad is not None and (param.grad.is_complex() or param.grad.is_sparse):
+        if private.is_deepspeed_copied(param):
+            raise ValueError(
+                f"Parameter {index} belongs to DeepSpeed ZeRO, which keeps its gradient elsewhere. "
+                "Set gradient_clipping in DeepSpeed's configuration."
+            )
+        is_part = private.is_tensor_parallel(vars(param)) or private.is_local_expert(param)
+        if is_part and param.requires_grad:
+            raise ValueError(
+                f"Parameter {index} is a tensor- or expert-parallel shard of Megatron or "
+                "DeepSpeed, whose norm is not the global one. Use that library's own clipping."
+            )
+        if param.grad is None:
+            check_no_main_grad(f"param{index}", param)
+        elif param.grad.is_complex() or param.grad.is_sparse:
             kind = "complex" if param.grad.is_complex() else "sparse"
             raise ValueError(
                 f"Parameter {index} has a {kind} gradient. Clip only real, dense gradients."

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from muon_core.backends import PLAIN
 from muon_core.options import working_dtype
-from muon_core.routing import MUON
+from muon_core.routing import MUON, Route
 from muon_torch import devices
 from muon_torch.backends.newton_schulz import check_supported
 from muon_torch.distributed import agreement
@@ -28,16 +28,19 @@ class Binding:
         members: The parameters.
         bounds: For each, where every rank's slice begins, and then its size.
         needs: The state of each flat tensor.
+        routes: Each member's route by name, with the type of its flat tensor.
         signature: The options that `needs` and the traits were made for.
         plan: The members that stepped last, and their exchanges.
     """
 
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, members: list[Member], error: Exception | None) -> None:
+        """Raises on every rank if any has an `error`."""
         self.members = members
         self._groups = _sync_groups(members)
-        self.agree(lambda member: f"{member.route.param.name!r}, {member.route.param.shape}", None)
+        self.agree(lambda member: f"{member.route.param.name!r}, {member.route.param.shape}", error)
         self.bounds = self._find_bounds()
         self.needs: state.Needs = {}
+        self.routes: dict[str, Route] = {}
         self.signature: Any = None
         self.plan: tuple[list[int], list[plan.Exchange]] | None = None
         self._traits: list[Traits] = []
@@ -55,6 +58,7 @@ class Binding:
         self.plan, self._traits, self._slots = None, [], []
         for member in self.members:
             route, ours = state.as_held(member), settings[member.group]
+            self.routes[route.param.name] = route
             backend, scale = PLAIN, 1.0
             if route.rule == MUON:
                 check_supported(ours.iteration, plan.work_device(member.slice), route.param.dtype)
@@ -64,7 +68,7 @@ class Binding:
                 scale = scales[0] if len(set(scales)) == 1 else 1.0  # Else the owner scales.
             layout = Layout((member.slice.length,), None, ((),))
             dtype = getattr(torch, working_dtype(route.param.dtype))
-            self._traits.append(Traits(route, layout, dtype, backend, scale))
+            self._traits.append(Traits(route, layout, dtype, backend, scale, member.slice.start))
             self._slots.append([*route.state(ours.options)])
 
     def share_flags(self, trouble: bool) -> tuple[bool, list[int], list[int]]:

@@ -11,7 +11,7 @@ from muon_core.options import Options, dtype_name
 from muon_core.routing import MUON, Route
 from muon_torch import checkpoints, variants
 from muon_torch.engine import Request, skipping
-from muon_torch.flat import limits, plan, private, state
+from muon_torch.flat import limits, plan, private, schedulers, state
 from muon_torch.flat.binding import Binding
 from muon_torch.flat.exchange import FlatStep
 from muon_torch.flat.slices import Member
@@ -32,6 +32,7 @@ class FlatEngine:
     def __init__(self) -> None:
         self._sources = Sources()
         self._bindings: dict[tuple[int, ...], Binding] = {}
+        self._rates: list[float] = []
 
     def note(
         self,
@@ -44,6 +45,7 @@ class FlatEngine:
         FSDP1's slices get their state at once, and an empty slice an empty one. A sharded
         checkpoint loads only the keys that the optimizer has, and steps one that has no state.
         """
+        self._rates += [g["lr"] for g, _ in halves if g["params"] and not torch.is_tensor(g["lr"])]
         members = self._sources.note(halves, frozen)
         chosen = [options(group) for group, _ in halves] if members else []
         shapes = {member.slice.held: private.sharded_shape(member.slice) for member in members}
@@ -55,6 +57,20 @@ class FlatEngine:
     def applies(self, groups: Sequence[Group]) -> bool:
         """Says whether these groups hold flat parameters."""
         return self._sources.is_fsdp1 or self._sources.is_zero(groups)
+
+    def is_start_up(self, routes: Routes, states: Mapping[torch.Tensor, State]) -> bool:
+        """Says whether DeepSpeed steps only to make state, as stage 0 does in half precision.
+
+        Raises:
+            ValueError: If the engine would lose state, cut matrices or merge the groups' rates.
+        """
+        if (caller := private.deepspeed_caller()) is None:
+            return False
+        schedulers.check_scheduler(caller.scheduler, self._rates)
+        if caller.is_starting:
+            self._sources.check_whole(route for routed in routes for route in routed)
+            self._check_no_state(states)
+        return caller.is_starting
 
     def read(
         self,
@@ -86,7 +102,8 @@ class FlatEngine:
         """
         key = tuple(map(id, held_by(request.groups)))
         if key not in self._bindings:
-            self._bindings[key] = Binding(self._sources.members(request.groups, request.routes))
+            members = self._sources.members(request.groups, request.routes)
+            self._bindings[key] = Binding(members, self._sources.misplaced(members))
         binding = self._bindings[key]
         settings, stepping = self._agree(request, binding, rates)
 
@@ -97,7 +114,7 @@ class FlatEngine:
         for rate in rates:
             rate.follow(request.groups)
 
-        model = Model({}, {}, False, None, request.strict, lambda _: None)
+        model = Model(binding.routes, {}, False, None, request.strict, lambda _: None)
         hooks = variants.load([*dict.fromkeys(v for s in settings for v in s.variants)], model)
         muon, adamw = [], []
         for i in stepping:
@@ -172,9 +189,13 @@ class FlatEngine:
                         f"The gradient of {name!r} has not been reduced to this rank's slice. Run "
                         "the last backward pass of a step outside no_sync."
                     )
-        if not is_fsdp1 and self._sources.any_of(x for x, s in request.state.items() if s):
+        if not is_fsdp1:
+            self._check_no_state(request.state)
+
+    def _check_no_state(self, states: Mapping[torch.Tensor, State]) -> None:
+        if any(states[x].get("step") for x in self._sources.among(states)):
             raise ValueError(
-                "The optimizer had state before DeepSpeed flattened its parameters, which would be "
+                "The optimizer had state before DeepSpeed replaced its parameters, which would be "
                 "lost. Give DeepSpeed a new optimizer, and resume with engine.load_checkpoint."
             )
 

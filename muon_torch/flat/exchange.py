@@ -35,18 +35,17 @@ class FlatStep:
     adamw: list[ParamShard]
     exchanges: list[Exchange]
     counters: list[torch.Tensor]
-    compilable = False
 
     def run(self) -> None:
         """Changes the state and the weights."""
+        for counter in self.counters:
+            counter.add_(1)
         for exchange in self.exchanges:
             rounds = _Rounds(exchange, self.muon)
             with devices.made_current(exchange.device):
                 for bucket in exchange.buckets:
                     rounds.run(bucket)
-        step.Step([], [], self.adamw, [], [], [], 0, False).run()
-        for counter in self.counters:
-            counter.add_(1)
+        step.Step([], [], self.adamw, [], [], [], 0).run()
 
 
 class _Rounds:
@@ -126,4 +125,5 @@ class _Rounds:
         """Returns our part of a run."""
         shard, ours, _ = self._params[run.param]
         start, length = max(0, run.start - ours.start), self._length(run, self._shard)
-        return Batch.of(shard.map(lambda x: x.narrow(0, start, length)))
+        part = shard.map(lambda x: x.narrow(0, start, length))
+        return Batch.of(part._replace(traits=part.traits._replace(offset=ours.start + start)))

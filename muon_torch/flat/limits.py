@@ -11,11 +11,10 @@ from muon_torch.params.rates import SharedRate
 from muon_torch.params.shard import Settings
 
 # The variants that treat each element on its own, and so do not mind where a slice ends.
-_ELEMENTWISE = ("cautious",)
+_ELEMENTWISE = "cautious", "stochastic"
 _BY_NEURON = "keeps one number for each neuron, and the engine saves only state shaped like a slice"
 _BY_ROW = "works on whole rows, and a slice may end anywhere"
-_BY_POSITION = "rounds by the position in the whole tensor, and the engine holds the copies"
-_CAUSES = {"stochastic": _BY_POSITION, "diagnostics": "needs each parameter's own shards"}
+_CAUSES = {"diagnostics": "needs each parameter's own shards"}
 
 
 def check(
@@ -35,8 +34,6 @@ def check(
         if is_on and variant.name not in _ELEMENTWISE:
             cause = _CAUSES.get(variant.name, _BY_NEURON if variant.neuron_slots else _BY_ROW)
             raise refusal(variant.keyword + f"={variant.value!r}" * bool(variant.value), cause)
-    if any(s.options.adam_dtype for s in settings):
-        raise refusal("adam_dtype", _BY_POSITION)
     if any(s.options.offload_state for s in settings):
         remedy = "Use the engine's own offload"
         raise refusal("offload_state", "moves state that the engine manages", remedy)
@@ -45,8 +42,9 @@ def check(
     usual = (
         "float64" if any(x.dtype == torch.float64 for x in held_by(request.groups)) else "float32"
     )
-    if is_fsdp1 and any(s.options.momentum_dtype not in (None, usual) for s in settings):
-        raise refusal("momentum_dtype", "gives the state two types, and FSDP1 saves only one")
+    for keyword in ("momentum_dtype", "adam_dtype") if is_fsdp1 else ():
+        if any(getattr(s.options, keyword) not in (None, usual) for s in settings):
+            raise refusal(keyword, "gives the state two types, and FSDP1 saves only one")
     if not is_fsdp1 and any(s.options.skip_nonfinite for s in settings):
         raise refusal(
             "skip_nonfinite",

@@ -5,8 +5,9 @@ DeepSpeed leaves its records in the attributes of the model's parameters, so its
 """
 
 import contextlib
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,18 @@ class Flattened(NamedTuple):
     places: list[tuple[nn.Module, str]]
     shape: tuple[int, ...]
     slice: Slice
+
+
+class Caller(NamedTuple):
+    """The DeepSpeed engine that is calling `step`.
+
+    Attributes:
+        is_starting: Whether it is still being built.
+        scheduler: Its `scheduler` section, if it uses one.
+    """
+
+    is_starting: bool
+    scheduler: dict[str, Any] | None
 
 
 @contextlib.contextmanager
@@ -112,6 +125,23 @@ def is_gathered(ours: Slice) -> bool:
     return ours.held.shape != sharded_shape(ours)
 
 
+def deepspeed_caller() -> Caller | None:
+    """Finds the engine on the call stack, since it gives the optimizer no reference to itself."""
+    frame = inspect.currentframe() if "deepspeed" in sys.modules else None
+    found = None
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "deepspeed.runtime.engine":
+            if frame.f_code.co_name == "__init__":
+                return Caller(True, None)
+            found = frame.f_locals.get("self", found)
+        frame = frame.f_back
+    if found is None:
+        return None
+    with _reading("DeepSpeed"):
+        section = {"type": found.scheduler_name(), "params": found.scheduler_params()}
+        return Caller(False, None if found.client_lr_scheduler else section)
+
+
 def zero3_shape(param: Any) -> tuple[int, ...] | None:
     """Returns the whole shape of a parameter that ZeRO-3 has partitioned, or else None."""
     with _reading("DeepSpeed"):
@@ -128,21 +158,36 @@ def is_zero3(attributes: Attributes) -> bool:
     return "ds_id" in attributes
 
 
-def is_tensor_parallel(attributes: Attributes) -> bool:
-    """Says whether DeepSpeed's or Megatron's tensor parallelism has cut this parameter."""
-    return any(attributes.get(key) for key in ("tensor_model_parallel", "model_parallel"))
+def zero2_slices(known: Sequence[Attributes], held: torch.Tensor) -> list[Slice] | None:
+    """Returns the slices of a group under ZeRO-1 or ZeRO-2, or None if they are in another tensor.
 
-
-def zero2_slice(attributes: Attributes, held: torch.Tensor) -> Slice | None:
-    """Returns a parameter's slice under ZeRO-1 or ZeRO-2, or None if it is in another tensor."""
+    The parameters are views of one buffer, and each rank holds a copy of an equal part of it. Their
+    places in memory are the truth: `_hp_mapping` ignores `round_robin_gradients`.
+    """
     with _reading("DeepSpeed"):
-        mapping, group = attributes["_hp_mapping"], attributes["_dp_group"]
-        if mapping is None:
-            return Slice(held, 0, 0, 0, group)
-        if mapping.hp_fragment._base is not held:
+        if any(x["_hp_mapping"] and x["_hp_mapping"].hp_fragment._base is not held for x in known):
             return None
-        run = mapping.lp_fragment_address
-        return Slice(held, mapping.hp_fragment_address.start, run.start, run.numel, group)
+        params, group = [*map(_parameter, known)], known[0]["_dp_group"]
+    first = min(x.storage_offset() for x in params) + dist.get_rank(group) * held.numel()
+    found = []
+    for param in params:
+        at = param.storage_offset() - first
+        low, high = (min(max(x, 0), held.numel()) for x in (at, at + param.numel()))
+        found.append(Slice(held, low, low - at if high > low else 0, high - low, group))
+    return found
+
+
+def zero_weights(attributes: Attributes, ours: Slice) -> torch.Tensor | None:
+    """Returns the model's own values of a slice, or None while DeepSpeed has them on NVMe."""
+    with _reading("DeepSpeed"):
+        if not is_zero3(attributes):
+            return _parameter(attributes).detach().flatten()[ours.start :][: ours.length]
+        part = attributes["ds_tensor"].detach().flatten()
+        return part[: ours.length] if len(part) >= ours.length else None
+
+
+def _parameter(attributes: Attributes) -> torch.Tensor:
+    return attributes["get_full_hp_param"].__self__
 
 
 def zero3_slices(known: list[Attributes], held: torch.Tensor) -> list[tuple[Attributes, Slice]]:

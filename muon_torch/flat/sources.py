@@ -14,6 +14,7 @@ from muon_torch.flat.slices import Member, Slice
 from muon_torch.flat.stand_ins import StandIn
 from muon_torch.params import layers
 from muon_torch.params.groups import Group
+from muon_torch.private import is_tensor_parallel
 
 Routes = Sequence[Sequence[Route]]
 
@@ -70,11 +71,12 @@ class Sources:
         if "deepspeed" not in sys.modules or not any(map(private.has_zero_records, known)):
             return False
         held = held_by(groups)
-        return all(x.ndim == 1 for x in held) and not self.any_of(held)
+        return all(x.ndim == 1 for x in held) and not self.among(held)
 
-    def any_of(self, tensors: Iterable[torch.Tensor]) -> bool:
-        """Says whether any of these tensors is one of them."""
-        return not {*map(id, self._attributes.values())}.isdisjoint(id(vars(x)) for x in tensors)
+    def among(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns those of the tensors that the optimizer was built on."""
+        known = {*map(id, self._attributes.values())}
+        return [x for x in tensors if id(vars(x)) in known]
 
     def members(self, groups: Sequence[Group], routes: Routes) -> list[Member]:
         """Lists the parameters that the groups' tensors have slices of, empty ones too."""
@@ -86,14 +88,33 @@ class Sources:
             for held in group["params"]
             for ours, route in self._under_zero(held, group, routes)
         ]
-        for _, route, _ in found:
-            if route.rule == MUON and private.is_tensor_parallel(self._attributes[id(route.param)]):
-                raise ValueError(
-                    f"{route.param.name!r} is a tensor-parallel shard that DeepSpeed treats as a "
-                    "whole parameter, so its slices do not make a whole matrix. Use ZeRO without "
-                    "tensor parallelism, or FSDP2 with it."
-                )
+        self.check_whole(member.route for member in found)
         return found
+
+    def check_whole(self, routes: Iterable[Route]) -> None:
+        """Raises if tensor parallelism has cut a matrix, which DeepSpeed's copies do not show."""
+        for route in routes:
+            if route.rule == MUON and is_tensor_parallel(self._attributes.get(id(route.param), {})):
+                raise layers.shard_error(route.param.name)
+
+    def misplaced(self, members: Sequence[Member]) -> ValueError | None:
+        """Returns an error if DeepSpeed's copy of a matrix is not where we take it to be."""
+        for ours, route, _ in () if self.is_fsdp1 else members:
+            if route.rule != MUON or not ours.length:
+                continue
+            if (real := private.zero_weights(self._attributes[id(route.param)], ours)) is None:
+                continue
+            copy = ours.of(ours.held).to(real)
+            differs = ~copy.isclose(real, torch.finfo(real.dtype).eps, 0, equal_nan=True)
+            # A model may clamp some of its weights, which DeepSpeed's copy does not follow.
+            if 2 * differs.sum() > ours.length:
+                return ValueError(
+                    f"DeepSpeed's flat copy of {route.param.name!r} does not have the model's "
+                    "values. If you changed them after deepspeed.initialize, this step would undo "
+                    "that: change them before, or use engine.load_checkpoint. Otherwise DeepSpeed "
+                    "lays them out in a way that Muon does not know: use FSDP2."
+                )
+        return None
 
     def _under_fsdp1(self, groups: Sequence[Group], routes: Routes) -> list[Member]:
         held = {id(vars(x)): x for x in held_by(groups)}
@@ -128,17 +149,14 @@ class Sources:
                 f"parameters, and {names} does not name one group. Use muon_torch.Muon(model), or "
                 "groups of the model's named_parameters()."
             )
-        found = []
-        for route in alike[0]:
-            if (attributes := self._attributes.get(id(route.param))) is None:
-                raise ValueError(_FOREIGN)
-            if private.has_zero_records(attributes):  # DeepSpeed leaves out what is not trainable.
-                if (ours := private.zero2_slice(attributes, held)) is None:
-                    raise ValueError(_FOREIGN)
-                found.append((ours, route))
-        if not found:
+        if any(id(route.param) not in self._attributes for route in alike[0]):
             raise ValueError(_FOREIGN)
-        return found
+        # DeepSpeed leaves out what is not trainable.
+        taken = [r for r in alike[0] if private.has_zero_records(self._attributes[id(r.param)])]
+        records = [self._attributes[id(route.param)] for route in taken]
+        if not (taken and (found := private.zero2_slices(records, held))):
+            raise ValueError(_FOREIGN)
+        return list(zip(found, taken, strict=True))
 
 
 def held_by(groups: Sequence[Group]) -> list[torch.Tensor]:

@@ -10,8 +10,10 @@ from transformers import Trainer, TrainingArguments
 
 from muon_core.routing import Router
 from muon_torch import Muon, flat
+from muon_torch.flat.schedulers import one_rate_key
 from muon_torch.hf.routing import rules
 from muon_torch.params.layers import clean_name
+from muon_torch.private import IGNORED_BY_DDP, is_local_expert
 
 
 def optimizer(
@@ -31,13 +33,15 @@ def optimizer(
             precedence over those of `muon_torch.hf.rules`.
 
     Raises:
-        ValueError: If `args` are not `TrainingArguments`.
+        ValueError: If `args` are not `TrainingArguments`, or their DeepSpeed configuration would
+            replace the optimizer or its rates.
     """
     if not isinstance(args, TrainingArguments):
         raise ValueError(
             f"args must be TrainingArguments, got {type(args).__name__}. Pass the object that "
             "you give to Trainer; Trainer supplies the model."
         )
+    _check_deepspeed(_deepspeed_config(args), options)
     return MuonFactory, {"args": args, "per_head": per_head, **options}
 
 
@@ -48,6 +52,12 @@ class MuonFactory:
         self, model: nn.Module, args: TrainingArguments, per_head: bool, **options: Any
     ) -> Muon:
         """Returns the optimizer of `model`, which only FSDP1 and ZeRO-3 have sharded by now."""
+        is_cut = (getattr(model, "tp_size", None) or 1) > 1
+        if is_cut and not any(isinstance(x, DTensor) for x in model.parameters()):
+            raise ValueError(
+                "This version of Transformers keeps tensor-parallel shards as plain tensors, so "
+                "Muon cannot reach whole matrices. Upgrade Transformers, or use FSDP2."
+            )
         own = dict(Router.of(options.pop("rules", None)).rules)
         stock = {name: r for name, r in rules(model, per_head=per_head).items() if name not in own}
         defaults: dict[str, Any] = {
@@ -63,6 +73,25 @@ class MuonFactory:
         return Muon(model, rules={**own, **stock}, **defaults | options)
 
 
+def _deepspeed_config(args: TrainingArguments) -> dict[str, Any]:
+    """Returns the configuration from `args.deepspeed` or from Accelerate's launcher, if any."""
+    return getattr(args.deepspeed_plugin, "deepspeed_config", {})
+
+
+def _check_deepspeed(config: dict[str, Any], options: dict[str, Any]) -> None:
+    if "optimizer" in config:
+        raise ValueError(
+            'The DeepSpeed configuration has an "optimizer" section, so Trainer would build that '
+            "optimizer and never Muon. Remove the section."
+        )
+    own = [keyword for keyword in ("lr", "adam_lr") if options.get(keyword) is not None]
+    if own and (key := one_rate_key(config.get("scheduler"))):
+        raise ValueError(
+            f'The "scheduler" section of the DeepSpeed configuration would replace {own[0]} by its '
+            f'"{key}". Remove the section: Trainer\'s own scheduler scales each rate.'
+        )
+
+
 def _undecayed(model: nn.Module) -> list[str]:
     """Returns the names of the parameters that `Trainer` exempts from weight decay."""
     # A factory is not given the trainer, and this method makes no use of one.
@@ -75,8 +104,14 @@ def _undecayed(model: nn.Module) -> list[str]:
 
 
 def _replica_group(model: nn.Module, args: TrainingArguments) -> dist.ProcessGroup | None:
-    """Returns the ranks that DDP is about to replicate `model` over, if it is."""
-    state = args.distributed_state
-    is_ddp = state is not None and state.distributed_type.value.startswith("MULTI_")
-    is_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
-    return dist.group.WORLD if is_ddp and not is_sharded else None
+    """Returns the ranks over which DDP or DeepSpeed's stage 0 will replicate all of `model`."""
+    if config := _deepspeed_config(args):
+        is_zero = config.get("zero_optimization", {}).get("stage")
+        replicates = not (is_zero or config.keys() & {"tensor_parallel", "expert_parallel"})
+    else:
+        state = args.distributed_state
+        replicates = state is not None and state.distributed_type.value.startswith("MULTI_")
+    has_own = getattr(model, IGNORED_BY_DDP, None) or any(
+        isinstance(x, DTensor) or is_local_expert(x) for x in model.parameters()
+    )
+    return dist.group.WORLD if replicates and not has_own else None

@@ -45,7 +45,7 @@ def describe(source: Any, first: int = 0) -> dict[torch.Tensor, Param]:
     described: dict[torch.Tensor, Param] = {}
     for name, tensor, module in found:
         if not private.spec_before_ddp(tensor):
-            check_not_flat(name, tensor)
+            check_not_flat(name, tensor, layer=module)
         layout, layer, role = _read(name, shapes, module)
         if tied := described.get(tensor):
             aliases = (*tied.aliases, name)
@@ -58,7 +58,9 @@ def describe(source: Any, first: int = 0) -> dict[torch.Tensor, Param]:
     return described
 
 
-def check_not_flat(name: str, tensor: torch.Tensor, flattened: bool = False) -> None:
+def check_not_flat(
+    name: str, tensor: torch.Tensor, flattened: bool = False, layer: nn.Module | None = None
+) -> None:
     """Raises if a sharding wrapper has taken the parameter's shape away."""
     if private.is_flat(tensor):
         raise ValueError(
@@ -70,6 +72,8 @@ def check_not_flat(name: str, tensor: torch.Tensor, flattened: bool = False) -> 
             f"{name!r} is a partition of DeepSpeed ZeRO-3, which only DeepSpeed can step. Build "
             "Muon with all of its groups, and give it to deepspeed.initialize as the optimizer."
         )
+    if private.is_tensor_parallel(vars(tensor), layer) and tensor.requires_grad and tensor.ndim > 1:
+        raise shard_error(name)
     if flattened:
         raise ValueError(
             f"{name!r} has been replaced by a flat tensor, as under FSDP1 or DeepSpeed ZeRO, and "
@@ -81,6 +85,24 @@ def check_not_flat(name: str, tensor: torch.Tensor, flattened: bool = False) -> 
             f"{name!r} is a tensor-parallel shard that DistributedDataParallel has turned into a "
             "plain tensor, which only Muon's own steps and state_dict can handle. Keep it a "
             "DTensor: use FSDP2 (fully_shard) for the data-parallel axis."
+        )
+
+
+def shard_error(name: str) -> ValueError:
+    """Returns the error for a plain tensor that is only a part of its matrix."""
+    return ValueError(
+        f"{name!r} is a tensor-parallel shard of Megatron or DeepSpeed (tensor_model_parallel), "
+        "and Muon cannot reach the rest of its matrix. Use a tensor-parallel size of 1, or torch's "
+        "own tensor parallelism, whose shards are DTensors."
+    )
+
+
+def check_no_main_grad(name: str, tensor: torch.Tensor) -> None:
+    """Raises if a parameter without a `grad` has its gradient where Megatron puts it."""
+    if getattr(tensor, "main_grad", None) is not None and tensor.requires_grad:
+        raise ValueError(
+            f"{name!r} has its gradient in main_grad, as under Megatron's DDP, and only grad is "
+            "read. Set param.grad = param.main_grad first, as Megatron's optimizer wrappers do."
         )
 
 

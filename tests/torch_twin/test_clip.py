@@ -71,8 +71,14 @@ def test_parameters_that_cannot_be_measured():
     for param, message in ((flat, "FSDP2"), (sparse, "sparse")):
         with pytest.raises(ValueError, match=message):
             clip_grad_norm_(param, 1.0)
-    with pytest.warns(UserWarning, match="no parameters"):
-        assert clip_grad_norm_(iter([]), 1.0) == 0
+
+
+def test_a_generator_that_is_used_up_is_an_error():
+    params = iter(with_gradients(w=(2, 2)))
+    clip_grad_norm_(params, 1.0)
+    with pytest.raises(ValueError, match="iterator that yields nothing"):
+        clip_grad_norm_(params, 1.0)
+    assert clip_grad_norm_([], 1.0) == 0
 
 
 def check_model(model, shard, **arguments):

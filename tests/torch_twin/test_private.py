@@ -109,6 +109,10 @@ def _distributed_names():
     _pre_dp_module_transform(once)
     assert private.spec_before_ddp(once.w).placements == (Shard(1),)
 
+    model = bag(w=(8, 4), own=(2,))
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["own"])
+    assert getattr(model, private.IGNORED_BY_DDP) == ["own"]
+
     for original in False, True:
         options = {"use_orig_params": original, "device_id": torch.device("cpu")}
         wrapper = FullyShardedDataParallel(bag(w=(8, 4)), **options)

@@ -5,6 +5,7 @@ engine's mean over ranks and micro-batches is then exact even in bfloat16, so ev
 held to the same limit. No shape divides by 2 or 3 ranks along with its neighbours.
 """
 
+import sys
 import traceback
 import warnings
 import zlib
@@ -178,6 +179,10 @@ def assert_is_oracle(weights, ranks, micro=1, clip=None, expected=(), **options)
         oracle.step(grads)
     assert weights.keys() == start.keys()
     for name, weight in weights.items():
+        if options.get("stochastic_rounding"):  # Other random bits would change half of them.
+            differ = np.count_nonzero(weight.double().numpy() != oracle.params[name])
+            assert differ <= 1 + weight.numel() // 100, f"{differ} entries of {name} differ"
+            continue
         moved = weight.double().numpy() - start[name]
         error = relative_error(moved, oracle.params[name] - start[name])
         assert error <= LIMIT, f"{name} is off by {error:.1e}"
@@ -185,7 +190,15 @@ def assert_is_oracle(weights, ranks, micro=1, clip=None, expected=(), **options)
 
 def run_each(scenarios, folder):
     """Runs many scenarios on one set of ranks. Returns each one's result, or its traceback."""
-    warnings.simplefilter("ignore")
+    warn = warnings.warn
+
+    def strict(message, *args, **kwargs):
+        """A filter would not do, since it sees the module that a warning blames."""
+        if sys._getframe(1).f_globals["__name__"].startswith("muon_"):
+            raise AssertionError(f"Muon warned: {message}")
+        warn(message, *args, **kwargs)
+
+    warnings.warn = strict
     found = {}
     for index, (name, scenario) in enumerate(scenarios.items()):
         try:

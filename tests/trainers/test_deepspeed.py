@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -11,13 +13,17 @@ import torch
 import torch.distributed as dist
 
 import muon_torch
+from muon_torch.flat import private
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import FROZEN
 from tests.trainers import flat_trial as trial
+from tests.variant_cases import AT_RANDOM
 
 pytestmark = pytest.mark.trainers
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
+NO_COPIES = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+ROUND_ROBIN = {"round_robin_gradients": True}
 CASES = {
     f"ZeRO-{stage}, {name}": case | {"stage": stage}
     for stage in (1, 2, 3)
@@ -33,10 +39,24 @@ CASES = {
         "dtype": "bf16",
         "config": {"data_types": {"grad_accum_dtype": "fp32"}},
     },
+    **{f"ZeRO-{stage}, reordered": {"stage": stage, "zero": ROUND_ROBIN} for stage in (1, 2)},
     "ZeRO-2, reordered and aligned": {
         "stage": 2,
-        "zero": {"round_robin_gradients": True, "parameter_alignment": True},
+        "zero": ROUND_ROBIN | {"parameter_alignment": True},
         "options": {"cautious_weight_decay": True, "rules": {"blocks.1.up.weight": "frozen"}},
+    },
+    **{
+        f"ZeRO-{stage}, no float32 copies": {
+            "stage": stage,
+            "config": {"bf16": {"enabled": True} | NO_COPIES},
+            "oracle": AT_RANDOM,
+        }
+        for stage in (2, 3)
+    },
+    "ZeRO-2, bfloat16 moments": {"stage": 2, "options": {"adam_dtype": "bfloat16"}},
+    **{
+        f"stage 0, {dtype or 'float32'}": {"stage": 0, "dtype": dtype}
+        for dtype in (None, "bf16", "fp16")
     },
     "ZeRO-3, subgroups of a partitioned model": {
         "stage": 3,
@@ -82,9 +102,11 @@ def build(case):
     if case.get("partitioned"):
         deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=torch.float32)
         assert model.conv.weight.numel() == 0
-    optimizer = trial.muon(model, **case.get("options", {}))
+    told = {} if case["stage"] else {"process_group": dist.group.WORLD}
+    optimizer = trial.muon(model, **told | case.get("options", {}))
+    scheduler = None if "scheduler" in config else trial.schedule(optimizer)
     engine, *_ = deepspeed.initialize(
-        model=model, optimizer=optimizer, lr_scheduler=trial.schedule(optimizer), config=config
+        model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config
     )
     return engine, optimizer
 
@@ -97,8 +119,14 @@ def step(engine, number, factor=1.0):
 
 def whole_weights(engine):
     deepspeed, found = load_deepspeed(), {}
+    stage_0 = (getattr(engine.optimizer, f"fp{bits}_groups", ()) for bits in (16, 32))
+    copies = dict(zip(*map(itertools.chain.from_iterable, stage_0), strict=False))
     for name, param in engine.module.named_parameters():
-        master = deepspeed.utils.safe_get_full_fp32_param(param) if param.requires_grad else None
+        master = copies.get(param)
+        # DeepSpeed's own map of the copies is wrong for these, and float32 needs none.
+        is_reordered = engine.zero_round_robin_gradients() and param.dtype == torch.float32
+        if master is None and param.requires_grad and not is_reordered:
+            master = deepspeed.utils.safe_get_full_fp32_param(param)
         with deepspeed.zero.GatheredParameters([param]):
             found[name] = (param if master is None else master).detach().clone()
             assert torch.equal(found[name].to(param.dtype), param), name
@@ -107,6 +135,7 @@ def whole_weights(engine):
 
 def train(case, folder):
     engine, optimizer = build(case)
+    assert not any(state.get("step") for state in optimizer.state.values())
     for number in range(trial.STEPS):
         if number == 1 and case.get("dtype") == "fp16":
             step(engine, number, torch.inf if dist.get_rank() == 1 else 1.0)
@@ -159,6 +188,23 @@ def refuses(folder):
     assert_refused("tensor as lr.*Give a number", stage=2, options=rate)
     assert_refused("version of DeepSpeed.*_dp_group", without_a_record, stage=2)
     assert_refused("'conv.weight' is a tensor-parallel shard", tensor_parallel, stage=1)
+
+    def reloaded(engine):
+        engine.module.conv.weight.data.add_(1)
+        undo = contextlib.ExitStack()
+        undo.callback(engine.module.conv.weight.data.sub_, 1)
+        return undo
+
+    def shifted(engine):  # On one rank alone.
+        real = private.zero3_slices
+
+        def slices(*args):
+            return [(x, s._replace(offset=max(0, s.offset - 1))) for x, s in real(*args)]
+
+        return mock.patch.object(private, "zero3_slices", slices if dist.get_rank() == 1 else real)
+
+    assert_refused("copy of 'conv.weight' does not have the model's values", reloaded, stage=2)
+    assert_refused("does not have the model's values", shifted, stage=3)
     partial = setting(partial_offload=0.5)
     assert_refused("ratio under 1", partial, stage=3, zero=OFFLOAD)
 
@@ -170,21 +216,51 @@ def refuses(folder):
     with pytest.raises(ValueError, match="would get the state of"):
         other.load_checkpoint(folder)
 
-    model = trial.net()
-    optimizer = trial.muon(model)
-    trial.loss(model, 0, 0).backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    config = configuration(2)
-    engine, *_ = load_deepspeed().initialize(model=model, optimizer=optimizer, config=config)
-    with pytest.raises(ValueError, match="had state before DeepSpeed"):
-        step(engine, 0)
+    for config in configuration(2), configuration(0, dtype="bf16"):
+        model = trial.net()
+        optimizer = trial.muon(model)
+        trial.loss(model, 0, 0).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with pytest.raises(ValueError, match="had state before DeepSpeed"):
+            step(load_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0], 0)
+
+    engine, _ = build({"stage": 2})
+    with pytest.raises(ValueError, match="gradient_clipping"):
+        muon_torch.clip_grad_norm_(engine.parameters(), 1.0)
+
+
+def keeps_two_rates(_):
+    def rates_after(steps, kind, stage=2, options=(), **params):
+        config = {"scheduler": {"type": kind, "params": params}}
+        engine, optimizer = build({"stage": stage, "config": config, "options": dict(options)})
+        for number in range(steps):
+            step(engine, number)
+        return [group["lr"] for group in optimizer.param_groups]
+
+    both, short = list(trial.RATES.values()), {"warmup_num_steps": 2}
+    for kind, key, rest in (
+        ("WarmupLR", "warmup_max_lr", short),
+        ("WarmupDecayLR", "warmup_max_lr", short | {"total_num_steps": 10**9}),
+        ("OneCycle", "cycle_max_lr", {"cycle_min_lr": 0, "cycle_first_step_size": 3}),
+        ("LRRangeTest", "lr_range_test_min_lr", {"lr_range_test_step_rate": 0}),
+    ):
+        with pytest.raises(ValueError, match=re.escape(f'"{key}": {both}')):
+            rates_after(1, kind, **{key: 0.1}, **rest)
+        assert rates_after(3, kind, **{key: both}, **rest) == pytest.approx(both)
+    for stage in 0, 3:
+        with pytest.raises(ValueError, match="warmup_max_lr"):
+            rates_after(1, "WarmupDecayLR", stage, total_num_steps=10**9)
+    assert rates_after(3, "WarmupLR", **short) == both
+    assert rates_after(3, "WarmupCosineLR", total_num_steps=10**9, **short) == pytest.approx(both)
+    one = {"adam_lr": None}
+    assert rates_after(3, "WarmupLR", options=one, warmup_max_lr=0.3, **short) == [0.3, 0.3]
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     scenarios = {name: functools.partial(train, case) for name, case in CASES.items()}
-    scenarios |= {"routes": routes_as_unpartitioned, "refuses": refuses}
+    scenarios |= {"routes": routes_as_unpartitioned, "refuses": refuses, "rates": keeps_two_rates}
     return run_on_ranks(trial.run_each, 3, scenarios, tmp_path_factory.mktemp("zero"), timeout=400)
 
 
@@ -194,11 +270,17 @@ def test_three_ranks_resume_and_match_the_oracle(ranks, name):
     options, micro, clip = case.get("options", {}), case.get("micro", 1), case.get("clip")
     expected = dict.fromkeys(options.get("rules", ()), FROZEN)
     for weights, _, _ in found:
-        trial.assert_is_oracle(weights, 3, micro, clip, expected, **options)
+        told = options | case.get("oracle", {})
+        trial.assert_is_oracle(weights, 3, micro, clip, expected, **told)
     _, flops, held = zip(*found, strict=True)
     once = trial.one_device_flops(**options)
     assert sum(flops) == once and max(flops) < 0.6 * once
-    assert max(held) < 0.45 * sum(x.numel() for x in trial.net().parameters())
+    if case["stage"]:
+        assert max(held) < 0.45 * sum(x.numel() for x in trial.net().parameters())
+
+
+def test_a_scheduler_section_keeps_both_rates_or_raises(ranks):
+    trial.results(ranks, "rates")
 
 
 def test_routing_is_that_of_the_unpartitioned_model(ranks):

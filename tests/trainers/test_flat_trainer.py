@@ -37,10 +37,11 @@ MODES = {
                 "train_micro_batch_size_per_gpu": "auto",
                 "gradient_accumulation_steps": "auto",
                 "gradient_clipping": "auto",
-                "zero_optimization": {"stage": stage, "reduce_bucket_size": 10_000},
+                "zero_optimization": {"stage": stage, "reduce_bucket_size": 10_000}
+                | {"round_robin_gradients": stage == 2},
             },
         }
-        for stage in (2, 3)
+        for stage in (0, 2, 3)
     },
 }
 
@@ -82,7 +83,8 @@ def train(settings, folder):
     trainer.create_optimizer = create_and_count
     trainer.train(resume_from_checkpoint=checkpoint)
     if "deepspeed" in settings:
-        assert trainer.model_wrapped.zero_optimization_stage() > 0
+        stage = settings["deepspeed"]["zero_optimization"]["stage"]
+        assert trainer.model_wrapped.zero_optimization_stage() == stage
         with deepspeed.zero.GatheredParameters(list(trainer.model.parameters())):
             weights = tiny.weights(trainer.model)
     else:
@@ -93,7 +95,24 @@ def train(settings, folder):
     return weights, sum(counts[0] if checkpoint else counts[0][2:])
 
 
-def on_a_rank(settings, folder):
+def refuses_sections(settings, folder):
+    from muon_torch import hf
+    from tests.torch_twin.hf import tiny
+
+    def arguments(**section):
+        return tiny.arguments(folder, **settings | {"deepspeed": settings["deepspeed"] | section})
+
+    load_deepspeed()
+    with pytest.raises(ValueError, match='an "optimizer" section'):
+        hf.optimizer(arguments(optimizer={"type": "AdamW", "params": {"lr": "auto"}}))
+    args = arguments(scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}})
+    hf.optimizer(args)
+    for keyword in "lr", "adam_lr":
+        with pytest.raises(ValueError, match=f'"scheduler" section .* replace {keyword} '):
+            hf.optimizer(args, **{keyword: 0.5})
+
+
+def on_a_rank(run, settings, folder):
     from accelerate import DistributedType, PartialState
 
     # Accelerate keeps its engine in the environment. Under DeepSpeed it sees no CPU ranks.
@@ -103,12 +122,13 @@ def on_a_rank(settings, folder):
     # To save weights FSDP1 moves them to the CPU and frees the originals, which here are the same.
     stay = mock.patch.object(FlatParamHandle, "to_cpu", contextlib.nullcontext)
     with mock.patch.dict(os.environ), backend, stay:
-        return train(settings, folder)
+        return run(settings, folder)
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    scenarios = {name: functools.partial(on_a_rank, settings) for name, settings in MODES.items()}
+    scenarios = {name: functools.partial(on_a_rank, train, x) for name, x in MODES.items()}
+    scenarios["sections"] = functools.partial(on_a_rank, refuses_sections, MODES["ZeRO-2"])
     return run_on_ranks(trial.run_each, 2, scenarios, tmp_path_factory.mktemp("ranks"), timeout=400)
 
 
@@ -129,3 +149,7 @@ def test_two_ranks_resume_and_match_one_device(one_device, ranks, mode):
         error = relative_error(weight - start[name], expected[name] - start[name])
         assert error <= trial.LIMIT, f"{name} is off by {error:.1e}"
     assert sum(flops for _, flops in found) == once > 0
+
+
+def test_deepspeed_sections_that_would_replace_the_optimizer_or_its_rates_are_refused(ranks):
+    trial.results(ranks, "sections")

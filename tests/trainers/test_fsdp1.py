@@ -36,6 +36,7 @@ CASES = {
     "bfloat16 and offload": {"dtype": torch.bfloat16, "offload": True},
     "float16 with an overflow": {"dtype": torch.float16, "clip": 1.0},
     "master weights": {"pure": True, "options": {"master_weights": True}},
+    "bfloat16 weights": {"pure": True, "options": {"bucket_bytes": 1000}, "oracle": AT_RANDOM},
     "no shards": {"strategy": "NO_SHARD"},
     "no shards, no sharing": {"strategy": "NO_SHARD", "options": {"share_replicas": False}},
     "cautious": {"options": {"cautious_weight_decay": True, "skip_nonfinite": True}},
@@ -134,7 +135,7 @@ def train(views, case, folder):
         scheduler.step()
     for held, state in optimizer.state.items():
         assert all(x.shape == held.shape for key, x in state.items() if key != "step")
-    return whole_weights(model, optimizer, case.get("pure")), sum(flops)
+    return whole_weights(model, optimizer, options.get("master_weights")), sum(flops)
 
 
 def routes_as_unwrapped(_):
@@ -188,7 +189,7 @@ def refuses(folder):
         assert_refused(trial.muon(model, normuon=True), "normuon.*FSDP1.*each neuron")
         assert_refused(trial.muon(model, capturable=True), "capturable.*host")
         assert_refused(trial.muon(model, momentum_dtype="bfloat16"), "momentum_dtype.*two types")
-        for options in (*ALONE.values(), AT_RANDOM):
+        for options in ALONE.values():
             keyword = "|".join(options)
             assert_refused(trial.muon(model, **options), f"({keyword}).*flat parameters of FSDP1")
         assert_refused(trial.muon(model, ns_steps=4 + dist.get_rank()), "ranks disagree")
@@ -216,6 +217,46 @@ def refuses(folder):
         assert_refused(optimizer, "outside no_sync")
 
 
+def checks_what_it_loads(_):
+    def assert_refused(optimizer, saved, message):
+        before = snapshot(optimizer)
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict(saved)
+        assert_identical(snapshot(optimizer), before)
+
+    def stepped(**options):
+        optimizer = trial.muon(model, **options)
+        trial.loss(model, 0, 0).backward()
+        optimizer.step()
+        return optimizer
+
+    for views in KINDS.values():
+        model = wrap(views, pure=True)
+        optimizer = stepped()
+        damage = [("step", lambda _, x=x: torch.tensor(x)) for x in (torch.nan, -1.0, [1.0] * 3)]
+        for key, change in *damage, ("exp_avg_sq", lambda x: x - 1):
+            saved = optimizer.state_dict()
+            saved["state"] = {i: x and x | {key: change(x[key])} for i, x in saved["state"].items()}
+            assert_refused(optimizer, saved, key)
+
+        with_masters = stepped(master_weights=True).state_dict()
+        optimizer.load_state_dict(with_masters)
+        torch.testing.assert_close(optimizer.state_dict()["state"], with_masters["state"])
+        other = trial.muon(model)
+        saved = other.state_dict() | {"state": with_masters["state"]}
+        assert_refused(other, saved, "master_weights")
+
+
+def refuses_an_optimizer_from_before_the_wrapper(_):
+    for views in KINDS.values():
+        model = trial.net().requires_grad_()
+        optimizer = trial.muon(model)
+        wrapper = FSDP(model, device_id=torch.device("cpu"), use_orig_params=views)
+        trial.loss(wrapper, 0, 0).backward()
+        with pytest.raises(ValueError, match=r"Wrap the model first|[Bb]uild .* after"):
+            optimizer.step()
+
+
 def scenarios(cases):
     return {
         f"{kind}, {name}": functools.partial(train, views, case)
@@ -228,6 +269,8 @@ def scenarios(cases):
 def ranks(tmp_path_factory):
     everything = scenarios(CASES) | {"routes": routes_as_unwrapped, "refuses": refuses}
     everything |= {"state": state_is_there_from_the_start, "ignored": ignored_parameters_stay_local}
+    everything |= {"loads": checks_what_it_loads}
+    everything |= {"too early": refuses_an_optimizer_from_before_the_wrapper}
     return run_on_ranks(trial.run_each, 3, everything, tmp_path_factory.mktemp("fsdp1"))
 
 
@@ -235,7 +278,8 @@ def check(found, case):
     options, micro, clip = case.get("options", {}), case.get("micro", 1), case.get("clip")
     expected = dict.fromkeys(options.get("rules", ()), FROZEN)
     for weights, _ in found:
-        trial.assert_is_oracle(weights, len(found), micro, clip, expected, **options)
+        told = options | case.get("oracle", {})
+        trial.assert_is_oracle(weights, len(found), micro, clip, expected, **told)
     flops, once = [count for _, count in found], trial.one_device_flops(**options)
     if options.get("share_replicas", True):
         assert sum(flops) == once and max(flops) < 0.6 * once
@@ -265,6 +309,14 @@ def test_each_rank_trains_its_own_ignored_parameters(ranks):
 
 def test_a_checkpoint_finds_the_state_without_a_step(ranks):
     trial.results(ranks, "state")
+
+
+def test_a_damaged_state_is_refused_and_no_saved_tensor_is_dropped(ranks):
+    trial.results(ranks, "loads")
+
+
+def test_an_optimizer_that_was_built_before_wrapping_raises(ranks):
+    trial.results(ranks, "too early")
 
 
 def test_what_cannot_run_is_refused_on_every_rank(ranks):

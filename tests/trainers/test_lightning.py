@@ -1,6 +1,9 @@
 """Lightning and accelerate, which wrap the model themselves, and hand over bare parameters."""
 
+import os
 import warnings
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ import torch.distributed as dist
 
 from muon_torch import Muon
 from tests.torch_twin.ranks import run_on_ranks
-from tests.trainers import support
+from tests.trainers import flat_trial, support
 from tests.trainers.support import MATRICES, OPTIONS, RATE, STEPS, Net, batch, counting
 
 pytestmark = pytest.mark.trainers
@@ -19,11 +22,12 @@ QUIET |= {"enable_checkpointing": False, "logger": False, "use_distributed_sampl
 
 def lightning_module(configure=None):
     import lightning
+    from lightning.pytorch.cli import OptimizerCallable
 
     class Module(lightning.LightningModule):
-        def __init__(self):
+        def __init__(self, optimizer: OptimizerCallable = Muon):
             super().__init__()
-            self.net = Net()
+            self.net, self.optimizer = Net(), optimizer
 
         def train_dataloader(self):
             return torch.utils.data.DataLoader([0])
@@ -46,15 +50,14 @@ def on_our_ranks():
     return QUIET | {"plugins": plugins, "strategy": "ddp", "devices": dist.get_world_size()}
 
 
-def _from_the_cli(folder):
+def _from_the_cli(configure, args, folder):
     from lightning.pytorch.cli import LightningCLI
 
-    config = {"class_path": "muon_torch.Muon", "init_args": {"lr": RATE, **OPTIONS}}
     with counting() as counts:
         for steps, path in (2, None), (STEPS, folder / "run.ckpt"):
             cli = LightningCLI(
-                lightning_module(),
-                args={"optimizer": config},
+                lightning_module(configure),
+                args=dict(args),
                 trainer_defaults={"max_steps": steps, **on_our_ranks()},
                 save_config_callback=None,
                 run=False,
@@ -70,7 +73,9 @@ def _with_accelerate(folder):
     with counting() as counts:
         for steps in range(2), range(2, STEPS):
             accelerator, model = Accelerator(cpu=True), Net()
-            wrapped, optimizer = accelerator.prepare(model, Muon(model, RATE, **OPTIONS))
+            wrapped, optimizer = accelerator.prepare(
+                model, Muon(model, RATE, process_group=dist.group.WORLD, **OPTIONS)
+            )
             if steps.start:
                 accelerator.load_state(folder)
             for step in steps:
@@ -83,11 +88,33 @@ def _with_accelerate(folder):
     return sum(counts), support.weights(model)
 
 
-@pytest.mark.parametrize("run", [_from_the_cli, _with_accelerate])
-def test_ddp_shares_the_work_and_resumes(run, tmp_path, monkeypatch):
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    results = run_on_ranks(run, 2, tmp_path)
-    assert sum(count for count, _ in results) == STEPS * MATRICES
+def _on_the_wrapper(self):
+    return Muon(self.trainer.model, RATE, **OPTIONS)
+
+
+def _from_the_config(self):
+    return self.optimizer(self.trainer.model)
+
+
+CONFIG = {"class_path": "muon_torch.Muon", "init_args": {"lr": RATE, **OPTIONS}}
+RUNS = {
+    "Lightning": partial(_from_the_cli, _on_the_wrapper, {}),
+    "LightningCLI": partial(_from_the_cli, _from_the_config, {"model": {"optimizer": CONFIG}}),
+    "LightningCLI, untold": partial(_from_the_cli, None, {"optimizer": CONFIG}),
+    "accelerate": _with_accelerate,
+}
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1"):
+        return run_on_ranks(flat_trial.run_each, 2, RUNS, tmp_path_factory.mktemp("ddp"))
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_ddp_shares_the_work_if_told_and_resumes(ranks, run):
+    results = flat_trial.results(ranks, run)
+    assert sum(count for count, _ in results) == STEPS * MATRICES * (2 if "untold" in run else 1)
     for _, weights in results:
         support.assert_same(weights, support.by_the_oracle())
 

@@ -31,7 +31,9 @@ def _run():
     timm.optim._optim_factory.default_registry.register(timm.optim.OptimInfo("twins", Muon))
 
     def build(name, state=None):
-        optimizer = timm.optim.create_optimizer_v2(model, name, RATE, DECAY, layer_decay=0.5)
+        optimizer = timm.optim.create_optimizer_v2(
+            model, name, RATE, DECAY, layer_decay=0.5, process_group=dist.group.WORLD
+        )
         scheduler = timm.scheduler.StepLRScheduler(optimizer, decay_t=100)
         scheduler.step(0)
         if state:
