@@ -65,7 +65,7 @@ def muon(
     hyperball: bool = DEFAULTS.hyperball,
     adam_dtype: Any = DEFAULTS.adam_dtype,
     wire_dtype: Any = DEFAULTS.wire_dtype,
-    stochastic_rounding: bool = DEFAULTS.stochastic_rounding,
+    stochastic_rounding: bool | None = DEFAULTS.stochastic_rounding,
     offload_state: bool = DEFAULTS.offload_state,
     diagnostics: bool = DEFAULTS.diagnostics,
 ) -> optax.GradientTransformationExtraArgs:
@@ -79,9 +79,9 @@ def muon(
         W = W - learning_rate * (scale * orthogonalize(U) + weight_decay * W)
 
     On a mesh each matrix is orthogonalized once, on one device, and the update is the same as
-    without a mesh. With `master_weights`, `stochastic_rounding`, `hyperball` or `qk_clip` it must
-    come last in its chain, since it has to know the weights that result; a chain that changes its
-    update raises. docs/options.md describes each keyword in full.
+    without a mesh. With `master_weights`, `hyperball` or `qk_clip` it must come last in its chain,
+    since it has to know the weights that result. With half-precision weights only factors and
+    schedules may follow it. Any other chain raises. docs/options.md describes each keyword in full.
 
     Args:
         learning_rate: A number or a schedule.
@@ -130,8 +130,8 @@ def muon(
         hyperball: Whether each matrix keeps its first norm, in place of scaling and decay (MuonH).
         adam_dtype: The type of AdamW's moments: "bfloat16", or None for float32 or float64.
         wire_dtype: "int8" to exchange matrices at one byte an entry; None is the products' type.
-        stochastic_rounding: Whether bfloat16 weights are rounded at random, so that small steps
-            count.
+        stochastic_rounding: Whether half-precision weights are rounded at random, so that small
+            steps count; None is yes, unless they have master copies.
         offload_state: Whether the state lives in pinned host memory.
         diagnostics: Whether to measure each step, for `diagnostics`.
 

@@ -1,12 +1,14 @@
-"""Checks that the rest of an Optax chain does not defeat an option."""
+"""Checks that the rest of an Optax chain does not defeat the update."""
 
 import contextvars
 import enum
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 import numpy as np
 
 from muon_jax import private
@@ -14,6 +16,10 @@ from muon_jax.params import tree
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "remat2", "checkpoint")
 _COPIES = ("convert_element_type", "copy", "reshard", "sharding_constraint", "stop_gradient")
+
+# The one keyword whose update may be multiplied later, since the rounding can allow for that.
+_ROUNDING = "stochastic_rounding"
+_NO_ROUNDING = f"Or pass {_ROUNDING}=False, which loses steps too small for half precision."
 
 # Set while the rest of a chain is traced. A `muon` in it makes its own checks when it really runs.
 _PROBING = contextvars.ContextVar("probing", default=False)
@@ -24,40 +30,67 @@ class _Fate(enum.IntEnum):
 
     UNRELATED = 0
     INTACT = 1
-    CHANGED = 2
+    SCALED = 2
+    CHANGED = 3
 
 
-def check_followers(needs: Mapping[str, str], warn: Callable[[str], None]) -> None:
+def check_followers(needs: Mapping[str, str], warn: Callable[[str], None]) -> dict[str, jax.Array]:
     """Raises if a later member of a chain computes with an update that has to arrive as it is.
 
     A member may pass an update on, cast it, or put something else in its place, as `optax.freeze`
-    and `optax.zero_nans` do.
+    and `optax.zero_nans` do. If only the rounding is at stake, it may also multiply it.
 
     Args:
         needs: For each parameter whose update must arrive as it is, the keyword that needs that.
         warn: Gets a message if a chain cannot be checked.
+
+    Returns:
+        The factor of each update that will be multiplied.
     """
+    factors: dict[str, jax.Array] = {}
     if not needs or _PROBING.get():
-        return
+        return factors
     for chain in private.running_chains():
         if not chain.after:
             continue
+        arrays = tree.arrays(chain.updates)
+        # A wrapper between the chain and us may have renamed the parameters.
+        marked = {name: x for name, x in arrays.items() if name in needs} or arrays
+        rest = functools.partial(_rest_of, chain)
         try:
-            changed = _changed_by(chain, needs)
+            program = jax.make_jaxpr(rest)(marked)
         except Exception as error:  # A member that runs only outside jit may raise anything.
-            keyword = next(iter(needs.values()))
-            warn(
-                f"{keyword} needs muon's update to reach the weights as it is, and the rest of the "
-                f"chain cannot be traced to check that ({type(error).__name__}). Put muon last."
-            )
+            _cannot_check([*needs.values()], error, warn)
             continue
-        if changed:
-            name = next((name for name in changed if name in needs), next(iter(needs)))
-            raise ValueError(
-                f"A later transformation in the chain changes the update of {name!r}, and "
-                f"{needs[name]} needs it to reach the weights as it is. Put muon last, and give "
-                "any factor or schedule to its learning_rate or lr_scale."
-            )
+        fates = _follow(program.jaxpr, [_Fate.INTACT] * len(marked))
+        scaled = []
+        for name, fate in zip(sorted(marked), fates, strict=True):  # JAX sorts a dict's keys.
+            if fate == _Fate.SCALED and needs.get(name) == _ROUNDING:
+                scaled.append(name)
+            elif fate > _Fate.INTACT:
+                raise _refusal(name if name in needs else next(iter(needs)), needs)
+        ones = rest(jax.tree.map(jnp.ones_like, marked)) if scaled else {}
+        factors |= {name: factors.get(name, 1) * ones[name].astype(float) for name in scaled}
+    return factors
+
+
+def _refusal(name: str, needs: Mapping[str, str]) -> ValueError:
+    return ValueError(
+        f"A later transformation in the chain changes the update of {name!r}, and {needs[name]} "
+        "needs it to reach the weights as it is. Put muon last, and give any factor or schedule "
+        "to its learning_rate or lr_scale." + f" {_NO_ROUNDING}" * (needs[name] == _ROUNDING)
+    )
+
+
+def _cannot_check(keywords: Sequence[str], error: Exception, warn: Callable[[str], None]) -> None:
+    keyword = _ROUNDING if _ROUNDING in keywords else keywords[0]
+    message = (
+        f"{keyword} needs muon's update to reach the weights as it is, and the rest of the chain "
+        f"cannot be traced to check that ({type(error).__name__}). Put muon last."
+    )
+    if keyword == _ROUNDING:  # It is on without being asked for, so a warning is not enough.
+        raise ValueError(f"{message} {_NO_ROUNDING}") from error
+    warn(message)
 
 
 def check_unused_maxima(max_logits: Any, model: Any, warn: Callable[[str], None]) -> None:
@@ -92,26 +125,16 @@ def _modules(names: Collection[str]) -> set[str]:
     return {".".join(path[:end]) for path in paths for end in range(len(path))}
 
 
-def _changed_by(chain: private.Chain, ours: Collection[str]) -> list[str]:
-    """Traces the rest of a chain, and names those of our updates that it computes with."""
-    arrays = tree.arrays(chain.updates)
-    # A wrapper between the chain and us may have renamed the parameters.
-    names = [name for name in arrays if name in ours] or [*arrays]
-
-    def rest(marked: list[jax.Array]) -> list[Any]:
-        updates = tree.replace(chain.updates, dict(zip(names, marked, strict=True)))
+def _rest_of(chain: private.Chain, ours: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """Returns what the rest of a chain makes of these updates."""
+    updates, token = tree.replace(chain.updates, ours), _PROBING.set(True)
+    try:
         for update, state in chain.after:
             updates, _ = update(updates, state, chain.params, **chain.inputs)
-        results = tree.arrays(updates)
-        return [results[name] for name in names]
-
-    token = _PROBING.set(True)
-    try:
-        program = jax.make_jaxpr(rest)([arrays[name] for name in names])
     finally:
         _PROBING.reset(token)
-    fates = _follow(program.jaxpr, [_Fate.INTACT] * len(names))
-    return [name for name, fate in zip(names, fates, strict=True) if fate == _Fate.CHANGED]
+    results = tree.arrays(updates)
+    return {name: results[name] for name in ours}
 
 
 def _follow(program: Any, inputs: Sequence[_Fate]) -> list[_Fate]:
@@ -135,6 +158,8 @@ def _follow(program: Any, inputs: Sequence[_Fate]) -> list[_Fate]:
             results = [max(given[1:])]
         elif kind in _COPIES or (kind == "mul" and any(map(_is_one, step.invars))):
             results = [max(given)]
+        elif (kind == "mul" and not all(given)) or (kind in ("div", "neg") and not any(given[1:])):
+            results = [max(*given, _Fate.SCALED)]
         else:
             results = [_Fate.CHANGED] * len(step.outvars)
         known.update(zip(step.outvars, results, strict=True))

@@ -16,7 +16,7 @@ from muon_core.routing import FROZEN, MUON, Route, Router, evidence, warning_for
 from muon_jax import first_use, neighbours, scalars, state, step, variants
 from muon_jax.params import tree
 from muon_jax.params.facts import Memory
-from muon_jax.params.layout import Layout, max_over_manual_axes
+from muon_jax.params.layout import Layout, max_over
 from muon_jax.params.resolve import Resolved, resolve_params
 from muon_jax.params.shard import ParamShard
 from muon_jax.params.shardings import HIDDEN_SPECS, Shardings
@@ -76,6 +76,7 @@ class Optimizer:
             idle = tree.leaves(updates).keys() - grads.keys()
             old = {name: slots for name, slots in old.items() if name not in idle}
         state.check(old, routes, {n: x.shape for n, x in (grads | weights).items()}, self.options)
+        state.check_values(opt_state, old)
         old = jax.tree.map(state.fetched, old)
         enabled = self._hooks(routes, layouts)
         for hooks in enabled:
@@ -97,7 +98,9 @@ class Optimizer:
                 grad = layout.constrain(jnp.asarray(grad, working_dtype(route.param.dtype)))
                 arrays = weights.get(name), grad, dict(old[name]), _rate(rates, route), count
                 shards[name] = ParamShard(route, layout, self.options, *arrays)
-        neighbours.check_followers(_final_updates(shards, enabled), self._warn_once)
+        later = neighbours.check_followers(_final_updates(shards, enabled), self._warn_once)
+        for name, factor in later.items():
+            shards[name].later_factor = factor
         iteration = first_use.iteration(self.options, self.ns_kernel)
         steps = step.run(shards, self.options, iteration, enabled, count)
         new = {name: shard.state for name, shard in shards.items()}
@@ -107,7 +110,7 @@ class Optimizer:
 
         skipped = opt_state.skipped
         if self.options.skip_nonfinite:
-            skip = _any_nonfinite(shard.grad for shard in shards.values())
+            skip = _any_nonfinite(shards.values())
             kept = {n: old[n] for n in new}, {n: earlier[n] for n in figures}, opt_state.count
             steps, new, figures, count = jax.tree.map(
                 functools.partial(jnp.where, skip),
@@ -149,7 +152,7 @@ class Optimizer:
                 )
 
     def _hooks(self, routes: Mapping[str, Route], layouts: Mapping[str, Layout]) -> list[Hooks]:
-        model = Model(routes, layouts, self.clip, self._warn_once)
+        model = Model(routes, layouts, self.clip)
         return variants.load(self.options.variants(qk_clip=self.clip), model)
 
     def _warn_once(self, message: str) -> None:
@@ -169,7 +172,7 @@ def _final_updates(shards: Mapping[str, ParamShard], enabled: Sequence[Hooks]) -
     for name, shard in shards.items():
         for hooks in variants.acting_on(shard, enabled):
             if hooks.variant.is_final:
-                found[name] = hooks.variant.keyword
+                found.setdefault(name, hooks.variant.keyword)
     return found
 
 
@@ -181,6 +184,9 @@ def _as_update(change: Any, grad: jax.Array, param: jax.Array, layout: Layout) -
     return layout.constrain(change.astype(max(grad.dtype, param.dtype, key=lambda t: t.itemsize)))
 
 
-def _any_nonfinite(grads: Iterable[jax.Array]) -> jax.Array:
-    flags = [max_over_manual_axes((~jnp.isfinite(g)).any().astype(jnp.int32)) for g in grads]
+def _any_nonfinite(shards: Iterable[ParamShard]) -> jax.Array:
+    flags = [
+        max_over((~jnp.isfinite(shard.grad)).any().astype(jnp.int32), shard.layout.manual)
+        for shard in shards
+    ]
     return sum(flags, jnp.int32(0)) > 0

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import optax
@@ -39,8 +40,7 @@ def running_chains() -> Iterator[Chain]:
 
     Optax tells a member nothing about its chain, so this reads the chain's own frame.
     """
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
+    for frame in _callers():
         if frame.f_code is not _CHAIN and frame.f_code is not _NAMED_CHAIN:
             continue
         seen = frame.f_locals
@@ -61,3 +61,14 @@ def takes_inputs(update: UpdateFn) -> bool:
 def vmapped_mesh_axes() -> frozenset[Any]:
     """Returns the Explicit mesh axes that shard an axis which the caller's `vmap` maps over."""
     return core.get_axis_env().explicit_mesh_axis_names
+
+
+def is_in_pmap() -> bool:
+    """Says whether `jax.pmap` is tracing this call. Its types are those of any `shard_map`."""
+    return any(frame.f_globals.get("__name__") == "jax._src.pmap" for frame in _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        yield frame

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from muon_core.arithmetic.diagnostics import FIGURES
 from muon_core.errors import compare_state, state_misfit
 from muon_core.options import Options
 from muon_core.routing import ADAMW, MUON, Route
-from muon_core.variants import NEURON_SLOTS
+from muon_core.variants import NEURON_SLOTS, VARIANTS
 from muon_jax.params import tree
 from muon_jax.params.layout import Layout
 
@@ -26,6 +27,13 @@ _FIGURES = "diagnostics"
 
 # The key in `slots` of int8 momentum. In the usual field, Flax could restore it as values.
 _CODES = "momentum_codes"
+
+# The keyword that adds each optional slot.
+_KEYWORDS = {"master": "master_weights"} | {
+    slot: variant.keyword
+    for variant in VARIANTS
+    for slot in (*variant.slots, *variant.neuron_slots)
+}
 
 
 class MuonState(NamedTuple):
@@ -115,9 +123,10 @@ def at_rest(slot: str, x: jax.Array, options: Options) -> jax.Array:
 
 
 def fetched(x: jax.Array) -> jax.Array:
-    """Returns an array of the state in the device's memory."""
-    is_offloaded = jax.typeof(x).memory_space == jax.memory.Space.Host
-    return jax.device_put(x, jax.memory.Space.Device) if is_offloaded else x
+    """Returns an array of the state in the device's memory, and never in float16's short range."""
+    if jax.typeof(x).memory_space == jax.memory.Space.Host:
+        x = jax.device_put(x, jax.memory.Space.Device)
+    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
 
 
 def figures_of(state: State) -> Figures | None:
@@ -165,6 +174,7 @@ def check(
 ) -> None:
     """Raises unless `slots` is what `create` makes for parameters that look like `shapes` here."""
     problems = [f"{name!r} is in the state only" for name in slots if name not in routes]
+    odd: set[str] = set()
     for name, route in routes.items():
         if route.param.trainable:
             expected = {
@@ -174,8 +184,37 @@ def check(
             found = {slot: array.shape for slot, array in slots.get(name, {}).items()}
             _check_rule(name, route.rule, found)
             problems += compare_state(name, expected, found)
+            odd |= expected.keys() ^ found.keys() if found else set()
     if problems:
-        raise state_misfit(problems)
+        keywords = sorted({_KEYWORDS[slot] for slot in odd if slot in _KEYWORDS})
+        raise state_misfit([*problems, *(f"it was made with another {x}" for x in keywords)])
+
+
+def check_values(state: State, slots: Mapping[str, Slots]) -> None:
+    """Raises for a counter or second moment that no run can have left.
+
+    Values are read only from NumPy's arrays, which loaders return, so a step never waits.
+    """
+    problems = []
+    for field in ("count", "skipped"):
+        x = getattr(state, field)
+        if np.size(x) != 1 or not jnp.issubdtype(jnp.result_type(x), jnp.integer):
+            problems.append(f"its {field} is {jax.typeof(x)}, and not one integer")
+        elif _has_negative(x):
+            problems.append(f"its {field} is negative")
+    problems += [
+        f"{name!r} has a negative {slot}"
+        for name, arrays in slots.items()
+        for slot in ("adam_nu", "normuon")
+        if _has_negative(arrays.get(slot))
+    ]
+    if problems:
+        found = "; ".join(problems)
+        raise ValueError(f"The optimizer state is damaged: {found}. Restore another checkpoint.")
+
+
+def _has_negative(x: Any) -> bool:
+    return isinstance(x, int | np.ndarray | np.generic) and bool(np.any(np.asarray(x) < 0))
 
 
 def _check_rule(name: str, rule: str, slots: Collection[str]) -> None:

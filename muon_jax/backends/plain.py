@@ -41,7 +41,7 @@ class Plain:
         if shard.rate is None:
             return x
         decays, factor = not is_zero(update.decay), update.factor
-        reads = decays or factor is not None or update.at_random or "master" in shard.state
+        reads = decays or factor is not None or "master" in shard.state
         w: Any = weights.load(shard) if reads else None
         if decays:
             mask = update.decay_mask
@@ -51,7 +51,7 @@ class Plain:
             factor = factor.astype(change.dtype)
             change = factor * change + (factor - 1) * w  # Exact where the factor is 1.
         if update.at_random:
-            return shard.at_random(w + change, "weight") - w
+            return weights.step_at_random(shard, change)
         return weights.store(shard, w, change)
 
     def _average(self, old: jax.Array, new: jax.Array, decay: Any) -> jax.Array:

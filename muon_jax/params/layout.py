@@ -207,11 +207,6 @@ def varying_axes(x: Any) -> frozenset[str]:
     return kind.varying | kind.unreduced
 
 
-def max_over_manual_axes(x: jax.Array) -> jax.Array:
-    """Returns the maximum over the devices of the caller's `shard_map`, if there is one."""
-    return max_over(x, tuple(jax.sharding.get_abstract_mesh().manual_axes))
-
-
 def max_over(x: jax.Array, manual: Axes) -> jax.Array:
     """Returns the maximum over the devices along these manual axes."""
     return lax.pmax(_varying_over(x, manual), manual) if manual else x

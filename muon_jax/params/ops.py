@@ -51,13 +51,20 @@ class ShardOps(Ops):
         """Returns all the largest exponents of the global array."""
         return self._layout.whole_max(exponents(x, self), over)
 
-    def at_random(self, x: jax.Array, name: str, slot: str, step: jax.Array) -> jax.Array:
-        """Rounds one array of a parameter to bfloat16 at random, and returns it as float32."""
+    def at_random(self, x: jax.Array, dtype: str, slot: str, step: jax.Array) -> jax.Array:
+        """Rounds one array of a parameter to half precision at random, and returns float32."""
         shape, x = self._layout.global_shape(x.shape), x.astype(jnp.float32)
-        counters = jnp.zeros_like(x, jnp.int32) + rounding.key(
-            rounding.seed(name, slot), step, self
-        )
+        counters = jnp.zeros_like(x, jnp.int32) + rounding.key(rounding.seed(slot), step, self)
         for axis, length in enumerate(shape):
             offsets = self.arange(length) * rounding.wrapped(math.prod(shape[axis + 1 :]))
             counters += self.local(jnp.expand_dims(offsets, [*{*range(x.ndim)} - {axis}]))
-        return rounding.to_bfloat16(x, counters, self)
+        return _in_place_of(x, rounding.at_random(jax.lax.stop_gradient(x), counters, dtype, self))
+
+
+@jax.custom_jvp
+def _in_place_of(x: jax.Array, rounded: jax.Array) -> jax.Array:
+    """Returns `rounded` with the derivative of x, as a cast would."""
+    return rounded
+
+
+_in_place_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))

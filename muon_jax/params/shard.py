@@ -27,6 +27,7 @@ class ParamShard:
         rate: Its learning rate in this step.
         step: The number of this step, from 1.
         figures: What `diagnostics` has measured in it.
+        later_factor: What the rest of the chain will multiply its update by; None is 1.
     """
 
     route: Route
@@ -38,6 +39,7 @@ class ParamShard:
     rate: Any
     step: jax.Array
     figures: dict[str, jax.Array] | None = None
+    later_factor: jax.Array | None = None
 
     @property
     def view(self) -> View:
@@ -58,9 +60,9 @@ class ParamShard:
         """The operations for `muon_core.arithmetic`."""
         return ShardOps(self.layout)
 
-    def at_random(self, x: jax.Array, slot: str) -> jax.Array:
-        """Rounds the weights or a state array to bfloat16 at random, and returns float32."""
-        return self.ops.at_random(x, self.route.param.name, slot, self.step)
+    def at_random(self, x: jax.Array, slot: str, dtype: str = "bfloat16") -> jax.Array:
+        """Rounds the weights or a state array to `dtype` at random, and returns float32."""
+        return self.ops.at_random(x, dtype, slot, self.step)
 
     def local(self, whole: Any) -> Any:
         """Returns this device's slice of a global array. Axes of length 1 stay as they are."""
@@ -78,7 +80,7 @@ class Update(NamedTuple):
         factor: An array that broadcasts to the weights; None is 1.
         neuron_gain: A further gain for each neuron of the whole parameter; None is 1. It is part
             of `gain` once all variants have acted.
-        at_random: Whether the new weights are rounded to bfloat16 at random.
+        at_random: Whether the new weights are rounded at random.
         deviation: With `diagnostics`, the owners' sum of (s^2 - 1)^2 over all singular values.
     """
 

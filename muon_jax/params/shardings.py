@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from muon_core.errors import bad_value, nearest
 from muon_core.routing import names
+from muon_jax import private
 from muon_jax.params import tree
 from muon_jax.params.hints import Hints
 from muon_jax.params.layout import Axes, Layout, as_axes, padded, varying_axes
@@ -58,6 +59,8 @@ class Shardings:
         given, shape, rank = self._lookup(name), arrays[0].shape, len(arrays[0].shape)
         if given == _WHOLE_IF_MANUAL:
             given = PartitionSpec() if context.manual_axes else None
+        if given is None and context.manual_axes and private.is_in_pmap():
+            return Layout(None, ((),) * rank)  # Each device has a whole model, maybe its own.
         seen, complete = next(filter(None, map(_visible_sharding, arrays)), (None, False))
         mesh: Mesh | AbstractMesh
         if context.manual_axes:

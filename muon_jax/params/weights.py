@@ -13,8 +13,8 @@ def load(shard: ParamShard) -> jax.Array:
     """Returns the weights in the type of the element-wise steps."""
     if shard.param is None:
         raise ValueError(
-            "Weight decay, qk_clip and master_weights need the parameters, as do hyperball, "
-            "stochastic_rounding and diagnostics. Call update(gradients, state, params)."
+            "Weight decay, qk_clip and master_weights need the parameters, as do hyperball "
+            "and diagnostics. Call update(gradients, state, params)."
         )
     if "master" in shard.state:
         return _current_master(shard.state["master"], shard.param, shard.rate)
@@ -28,6 +28,23 @@ def store(shard: ParamShard, weights: jax.Array, change: jax.Array) -> jax.Array
     master = shard.state["master"] = weights + change
     rounded = _rounded(master, shard.param.dtype)
     return rounded.astype(master.dtype) - shard.param.astype(master.dtype)
+
+
+def step_at_random(shard: ParamShard, change: jax.Array) -> jax.Array:
+    """Returns the update that lands on a random neighbour of where `change` leads."""
+    name, dtype = shard.route.param.name, shard.route.param.dtype
+    if shard.param is None:
+        raise ValueError(
+            f"{name!r} is {dtype}, and it takes the weights to keep small steps from being rounded "
+            "away. Call update(gradients, state, params), or pass stochastic_rounding=False."
+        )
+    weights = load(shard)
+    if shard.later_factor is None:
+        return shard.at_random(weights + change, "weight", dtype) - weights
+    # What has to land on a neighbour is the product, so round that and divide again.
+    factor, limit = shard.later_factor.astype(change.dtype), float(jnp.finfo(dtype).max)
+    step = shard.at_random(weights + factor * change, "weight", dtype) - weights
+    return (step / jnp.where(factor == 0, 1, factor)).clip(-limit, limit)
 
 
 def _current_master(master: jax.Array, param: jax.Array, rate: Any) -> jax.Array:

@@ -24,8 +24,14 @@ def load(variants: Sequence[Variant], model: Model) -> list[Hooks]:
 
 def acting_on(shard: ParamShard, enabled: Sequence[Hooks]) -> list[Hooks]:
     """Returns those of the hooks that act on this parameter."""
-    is_muon = shard.route.rule == MUON
-    return [h for h in enabled if (is_muon or h.variant.for_adamw) and h.applies_to(shard)]
+    is_muon, dtype = shard.route.rule == MUON, shard.route.param.dtype
+    return [
+        hooks
+        for hooks in enabled
+        if (is_muon or hooks.variant.for_adamw)
+        and dtype in hooks.variant.param_dtypes
+        and hooks.applies_to(shard)
+    ]
 
 
 def advance(acting: Sequence[Hooks], shard: ParamShard) -> jax.Array | None:

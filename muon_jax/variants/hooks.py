@@ -18,13 +18,11 @@ class Model(NamedTuple):
         routes: Each parameter's route, by name.
         layouts: Each parameter's layout, by name.
         qk_clip: The attention layers to clip.
-        warn_once: Warns, unless this optimizer has given the same warning before.
     """
 
     routes: Mapping[str, Route]
     layouts: Mapping[str, Layout]
     qk_clip: Any
-    warn_once: Callable[[str], None]
 
 
 class Hooks:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from muon_core import qk_clip
-from muon_jax.params.layout import max_over_manual_axes
+from muon_jax import private
+from muon_jax.params.layout import max_over
 from muon_jax.params.shard import ParamShard, Update
 from muon_jax.variants import hooks
 
@@ -18,18 +19,20 @@ class Hooks(hooks.Hooks):
     def begin(self, inputs: Mapping[str, Any]) -> None:
         """Takes the maximum over micro-batches and devices, and finds the factors."""
         self._factors: dict[str, jax.Array] = {}
-        routes, layouts, clip, warn_once = self.model
-        if inputs.get("max_logits") is None:
-            warn_once(qk_clip.NO_MAXIMA)
-            return
+        routes, layouts, clip = self.model
         layers = qk_clip.find_layers(clip, [*routes.values()], strict=False)
         for name, batches in qk_clip.micro_batches(
-            _as_arrays(inputs["max_logits"]), layers
+            _as_arrays(inputs.get("max_logits")), layers
         ).items():
             layer = layers[name]
             whole = layouts[layer.targets[0].name].replicated(len(layer.shape))
+            if whole.mesh is None and private.is_in_pmap():
+                raise ValueError(
+                    "Under pmap, qk_clip has to know whether the devices hold one model. If they "
+                    "do, pass param_shardings=PartitionSpec(). For several models, use vmap."
+                )
             maxima = jnp.stack([whole.constrain(jnp.asarray(x)) for x in batches]).astype(float)
-            maxima = max_over_manual_axes(jnp.where(jnp.isfinite(maxima), maxima, 0).max(0))
+            maxima = max_over(jnp.where(jnp.isfinite(maxima), maxima, 0).max(0), whole.manual)
             table = qk_clip.factors(maxima, layer, clip.threshold, jnp)
             for target, view, rows in layer.targets:
                 factor = table[..., rows].reshape([view.neuron_shape[i] for i in view.order])

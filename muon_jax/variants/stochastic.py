@@ -1,4 +1,4 @@
-"""Stochastic rounding: a bfloat16 weight takes a step that is too small for it now and then."""
+"""Stochastic rounding: a half-precision weight now and then takes a step too small for it."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,8 @@ class Hooks(hooks.Hooks):
     """Has the last stage round at random."""
 
     def applies_to(self, shard: ParamShard) -> bool:
-        """Leaves wider weights alone."""
-        return shard.route.param.dtype == "bfloat16"
+        """Leaves out `scale_by_muon`, which returns directions and no steps."""
+        return shard.rate is not None
 
     def after(self, shard: ParamShard, update: Update, sums: Sequence[jax.Array]) -> Update:
         """Asks for the rounding."""

@@ -206,13 +206,13 @@ def test_qk_clip_takes_maxima_that_are_sharded_over_heads():
     trial.step(update, state, max_logits={"attn": maxima})
 
 
-def test_qk_clip_inside_a_chain_warns_once_without_maxima_and_refuses_wrong_ones():
+def test_qk_clip_inside_a_chain_refuses_missing_and_wrong_maxima():
     leaves = projections("attn", None, q=8, k=8)
     trial = Trial(leaves, **describe(leaves, attn={"heads": 2, **SEPARATE}))
     tx = optax.chain(optax.identity(), trial.muon())
-    with pytest.warns(UserWarning, match="max_logits") as caught:
-        state = trial.step(tx.update, trial.step(tx.update, tx.init(trial.params)))
-    assert len(caught) == 1
+    state = trial.step(tx.update, tx.init(trial.params), max_logits={})
+    with pytest.raises(ValueError, match="max_logits"):
+        tx.update(trial.params, state, trial.params)
     for maxima, culprit in [({"attn": np.ones(3)}, r"\(3,\)"), ({"atn": np.ones(2)}, "atn")]:
         with pytest.raises(ValueError, match=culprit):
             tx.update(trial.params, state, trial.params, max_logits=maxima)

@@ -3,6 +3,7 @@
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -130,7 +131,7 @@ def test_a_state_made_for_other_parameters_is_refused(shapes, options, culprit):
 def test_a_state_that_lacks_an_options_part_is_refused(option):
     params = optax.tree.cast(ones(PARAMS), jnp.bfloat16)
     state = muon_jax.muon(0.1).init(params)
-    with pytest.raises(ValueError, match=r"dense\.(kernel|bias)"):
+    with pytest.raises(ValueError, match=rf"(?s)dense\.(kernel|bias).*another {option}"):
         muon_jax.muon(0.1, **{option: True}).update(params, state, params)
 
 
@@ -144,3 +145,37 @@ def test_a_gradient_of_the_wrong_shape_is_refused():
     tx, params = muon_jax.muon(0.1), ones(PARAMS)
     with pytest.raises(ValueError, match=r"dense\.kernel"):
         tx.update(ones({"dense": {"kernel": (1, 6), "bias": (6,)}}), tx.init(params), params)
+
+
+@pytest.mark.parametrize("option", ["normuon", "master_weights", "hyperball"])
+def test_a_state_with_the_part_of_an_option_that_is_off_names_the_option(option):
+    params = optax.tree.cast(ones(PARAMS), jnp.bfloat16)
+    state = muon_jax.muon(0.1, **{option: True}).init(params)
+    with pytest.raises(ValueError, match=f"made with another {option}"):
+        muon_jax.muon(0.1).update(params, state, params)
+
+
+NEGATIVE = {"dense": {"kernel": optax.MaskedNode(), "bias": -np.ones(6, np.float32)}}
+
+
+@pytest.mark.parametrize(
+    ("damage", "under_jit", "message"),
+    [
+        ({"count": np.float32("nan")}, True, r"count is float32\[\]"),
+        ({"count": np.ones(3, np.int32)}, True, r"count is int32\[3\]"),
+        ({"count": np.int32(-1)}, False, "count is negative"),
+        ({"adam_nu": NEGATIVE}, False, r"'dense\.bias' has a negative adam_nu"),
+    ],
+)
+def test_a_damaged_state_is_refused(damage, under_jit, message):
+    tx, params = muon_jax.muon(0.1), ones(PARAMS)
+    update = jax.jit(tx.update) if under_jit else tx.update
+    with pytest.raises(ValueError, match=message):
+        update(params, tx.init(params)._replace(**damage), params)
+
+
+def test_a_stored_float16_momentum_is_widened():
+    trial = Trial({"kernel": Leaf((4, 6))})
+    tx, small = trial.muon(), {"kernel": 1e-7 * trial.draw()["kernel"]}
+    state = tx.init(trial.params)._replace(momentum={"kernel": np.zeros((4, 6), np.float16)})
+    assert trial.step(jax.jit(tx.update), state, small).momentum["kernel"].dtype == jnp.float32

@@ -225,9 +225,8 @@ def test_offloaded_state_resumes_from_an_interop_file_without_jit(sizes, tmp_pat
     checked_step(trial, tx.update, state, trial.draw())
 
 
-@pytest.mark.parametrize("keyword", ["hyperball", "stochastic_rounding"])
-def test_a_later_rescaling_is_refused(keyword):
+def test_a_later_rescaling_is_refused():
     params = {"kernel": jnp.ones((4, 8), jnp.bfloat16)}
-    tx = optax.chain(muon_jax.muon(0.1, **{keyword: True}), optax.scale(0.5))
-    with pytest.raises(ValueError, match=keyword):
+    tx = optax.chain(muon_jax.muon(0.1, hyperball=True), optax.scale(0.5))
+    with pytest.raises(ValueError, match="hyperball"):
         jax.eval_shape(tx.update, params, tx.init(params), params)
