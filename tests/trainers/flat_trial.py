@@ -11,6 +11,7 @@ import warnings
 import zlib
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -203,7 +204,7 @@ def run_each(scenarios, folder):
     for index, (name, scenario) in enumerate(scenarios.items()):
         try:
             found[name] = scenario(folder / str(index))
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             found[name] = traceback.format_exc()
             print(found[name], flush=True)  # The launch fails if the other ranks did not raise too.
     return found
