@@ -5,6 +5,7 @@ from muon_core.qk_clip import Attention, QKClip
 from muon_jax.api import explain, muon, orthogonalize, scale_by_muon
 from muon_jax.attention import max_attention_logits
 from muon_jax.figures import diagnostics
+from muon_jax.migrations import saved_rules
 from muon_jax.state import MuonState
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "max_attention_logits",
     "muon",
     "orthogonalize",
+    "saved_rules",
     "scale_by_muon",
 ]

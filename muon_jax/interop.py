@@ -19,10 +19,9 @@ from muon_core.errors import bad_value, state_misfit, unknown_option
 from muon_core.interop.file import Path, Reader, Writer
 from muon_core.interop.name_map import Names
 from muon_core.interop.record import JAX, WEIGHT, Record, Run
-from muon_core.interop.transfer import first_that_fits
-from muon_core.options import OPTION_NAMES, Options
-from muon_core.routing import FROZEN, Route, Router, former
-from muon_core.variants import NEURON_SLOTS
+from muon_core.interop.transfer import Transfer
+from muon_core.options import DEFAULTS, OPTION_NAMES, Options
+from muon_core.routing import FROZEN, MUON, Router
 from muon_jax import chain, scalars, state
 from muon_jax.api import muon
 from muon_jax.optimizer import Optimizer
@@ -41,13 +40,6 @@ class _Held(NamedTuple):
 
     record: Record
     arrays: dict[str, Any]
-
-
-class _Former(NamedTuple):
-    """The routes of a model, and what the first release held for those that it gave otherwise."""
-
-    routes: list[Route]
-    held: dict[str, _Held]
 
 
 def save(
@@ -77,7 +69,7 @@ def save(
     """
     shared = _spans_processes(params, opt_state)
     with _on_all_processes(shared):
-        held, _ = _holdings(params, opt_state, options)
+        held = _holdings(params, opt_state, options)
         writer = Writer(_describe(held, opt_state), names)
 
     def fetch(name: str, slot: str) -> np.ndarray:
@@ -116,15 +108,9 @@ def load(
         ValueError: On every process, if the file is damaged or does not fit.
     """
     with _on_all_processes(_spans_processes(params, opt_state)):
-        held, old = _holdings(params, opt_state, options)
+        held = _holdings(params, opt_state, options)
         reader = Reader(path, functools.partial(safetensors.safe_open, framework="np"), np.asarray)
-        runs = [Run(JAX, tuple(h.record for h in x.values())) for x in (held, held | old.held)]
-        transfer, is_old = first_that_fits(reader, runs[: 1 + bool(old.held)], names)
-        if is_old and not any(map(former.has_moved, old.routes)):
-            # Only a change of rule shows in the state, so the steps could not know of this one.
-            raise ValueError(f"Nothing was loaded. {former.remedy(old.routes)}")
-    if is_old:
-        warnings.warn(former.resumed(old.routes), stacklevel=2)
+        transfer = Transfer(reader, Run(JAX, tuple(x.record for x in held.values())), names)
     saved, (checked, _) = transfer.saved, _read_options(options)
 
     def read(slot: str, like: Any) -> Any:
@@ -135,8 +121,7 @@ def load(
         return tree.replace(like, dict(found))
 
     def restore(given: State) -> State:
-        likes = _with_slots(given, old.held) if is_old else state.trees_of(given)
-        trees = {slot: read(slot, like) for slot, like in likes.items()}
+        trees = {slot: read(slot, like) for slot, like in state.trees_of(given).items()}
         counters = _filled(given.count, saved.step), _filled(given.skipped, saved.skipped)
         blank = _filled(state.figures_of(given), 0)
         return state.from_trees(trees, *counters, blank)
@@ -145,7 +130,7 @@ def load(
     return read(WEIGHT, params), chain.resume(opt_state, calls, restore, _filled)
 
 
-def _holdings(params: Any, opt_state: Any, keywords: Any) -> tuple[dict[str, _Held], _Former]:
+def _holdings(params: Any, opt_state: Any, keywords: Any) -> dict[str, _Held]:
     """Returns every parameter by name. One that has no state, masked or not, counts as frozen."""
     options, router = _read_options(keywords)
     weights, slots = _arrays(params), _slots(opt_state)
@@ -154,40 +139,19 @@ def _holdings(params: Any, opt_state: Any, keywords: Any) -> tuple[dict[str, _He
     optimizer.check_globs(params, routes)
     routes = {name: routes[name] for name in weights}
     state.check(slots, routes, {name: r.param.shape for name, r in routes.items()}, options)
-    held, old = {}, {}
+    held = {}
     for name, weight in weights.items():
         route = routes[name] if name in slots else dataclasses.replace(routes[name], rule=FROZEN)
         arrays = {WEIGHT: weight, **slots.get(name, {})}
         tensors = {slot: (x.shape, x.dtype.name) for slot, x in arrays.items()}
-        record = Record.of(route, router, options, step=0)
+        keyword = "weight_decay" if route.rule == MUON else "adam_weight_decay"
+        decay = keywords.get(keyword, getattr(DEFAULTS, keyword))
+        record = Record.of(route, router, options, step=0, decays=callable(decay) or bool(decay))
         held[name] = _Held(dataclasses.replace(record, tensors=tensors, idle=False), arrays)
-        if route.former and name in slots:
-            record = Record.of(route.former, router, options, step=0)
-            likes = {slot: _like(weight, slot, *spec) for slot, spec in record.tensors.items()}
-            old[name] = _Held(record, likes)
     if lost := chain.left_behind(opt_state):
         message = f"The file holds only Muon's state and the step. It leaves out {'; '.join(lost)}."
         warnings.warn(message, stacklevel=3)
-    return held, _Former([*routes.values()], old)
-
-
-def _like(weight: Any, slot: str, shape: tuple[int, ...], dtype: str) -> Any:
-    """Describes an array of a parameter's state, which lies as the parameter does."""
-    sharding = _sharding(weight)
-    if slot in NEURON_SLOTS and isinstance(sharding, jax.NamedSharding):
-        sharding = sharding.update(spec=jax.P())
-    is_spread = sharding is not None and sharding.num_devices > 1
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding if is_spread else None)
-
-
-def _with_slots(given: State, held: Mapping[str, _Held]) -> dict[str, Any]:
-    """Returns the trees of a state, with the slots of `held` for those of its parameters."""
-    ours = held.keys() & state.by_name(given).keys()
-    trees = {}
-    for slot, arrays in state.trees_of(given).items():
-        new = {name: held[name].arrays.get(slot, optax.MaskedNode()) for name in ours}
-        trees[slot] = _arrays(arrays | new) if slot in NEURON_SLOTS else tree.replace(arrays, new)
-    return trees
+    return held
 
 
 def _read_options(keywords: Any) -> tuple[Options, Router]:
@@ -196,11 +160,12 @@ def _read_options(keywords: Any) -> tuple[Options, Router]:
     known = inspect.signature(muon).parameters
     for name in keywords.keys() - known.keys():
         raise TypeError(unknown_option(name, keywords[name], known))
-    # The file has no use for the weight decays, which may be schedules.
+    # The weight decays may be schedules.
     shared = set(OPTION_NAMES) - {"weight_decay", "adam_weight_decay"}
     options = scalars.options(**{name: x for name, x in keywords.items() if name in shared})
     rules, strict = from_tree(keywords.get("rules")), keywords.get("strict_rules", True)
-    return options, Router.of(rules, None, strict, scan_axis=keywords.get("scan_axis"))
+    further = {name: keywords.get(name) for name in ("lr_scale", "weight_decay_scale", "scan_axis")}
+    return options, Router.of(rules, keywords.get("no_decay"), strict, **further)
 
 
 def _slots(opt_state: Any) -> dict[str, state.Slots]:

@@ -15,11 +15,10 @@ from muon_core.errors import bad_value, state_misfit
 from muon_core.interop.file import Path, Reader, Writer
 from muon_core.interop.name_map import Names
 from muon_core.interop.record import TORCH, WEIGHT, Record, Run
-from muon_core.interop.transfer import Transfer, first_that_fits
+from muon_core.interop.transfer import Transfer
 from muon_core.options import DEFAULTS, Options, dtype_name
-from muon_core.routing import FROZEN, Route, former
+from muon_core.routing import FROZEN, Route
 from muon_torch import state
-from muon_torch.checkpoints import Arrangement
 from muon_torch.distributed import agreement
 from muon_torch.engine import binding
 from muon_torch.optimizer import Muon
@@ -61,15 +60,13 @@ def save(path: Path, optimizer: Muon, *, names: Names | None = None) -> None:
     groups = _sync_groups(optimizer, meshes)
 
     def prepare() -> tuple[tuple[dict[str, _Held], Writer], list[str]]:
-        held = _holdings(
-            optimizer, Arrangement(optimizer.param_groups, optimizer._routes), meshes, saving=True
-        )
+        held = _holdings(optimizer, meshes, saving=True)
         run = _describe(optimizer, held)
         lines = [f"{r.name!r} at step {r.step} with {dict(r.tensors)}" for r in run.records]
         return (held, Writer(run, names)), lines
 
     def fetch(name: str, slot: str) -> np.ndarray:
-        tensor = _current(held[name], optimizer.state.get(held[name].param, {}), slot)
+        tensor = _current(held[name], optimizer._states.get(held[name].param, {}), slot)
         return _as_bytes(_gathered(name, tensor, meshes)).cpu().numpy()
 
     held, writer = _agreed(groups, prepare)
@@ -98,17 +95,11 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
     _check_optimizer(optimizer)
     meshes = Meshes(optimizer._engine.process_group)
 
-    ours, old = (
-        Arrangement(optimizer.param_groups, optimizer._routes),
-        optimizer._as_first_release(),
-    )
-
-    def prepare() -> tuple[tuple[dict[str, _Held], Transfer, bool], list[str]]:
-        choices = [_holdings(optimizer, x, meshes, saving=False) for x in (ours, old) if x]
+    def prepare() -> tuple[tuple[dict[str, _Held], Transfer], list[str]]:
+        held = _holdings(optimizer, meshes, saving=False)
         reader = Reader(path, functools.partial(safetensors.safe_open, framework="pt"), _widen)
-        runs = [_describe(optimizer, held) for held in choices]
-        transfer, is_old = first_that_fits(reader, runs, names)
-        return (choices[is_old], transfer, is_old), [f"a file at step {transfer.saved.step}"]
+        transfer = Transfer(reader, _describe(optimizer, held), names)
+        return (held, transfer), [f"a file at step {transfer.saved.step}"]
 
     def restore(name: str, slot: str) -> None:
         (param, route, options), whole = held[name], torch.from_numpy(transfer.read(name, slot))
@@ -116,18 +107,11 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
             param.copy_(state.like(whole, param, param.dtype, name))
         else:
             saved = {state.KEYS[slot]: whole, "step": transfer.step(name)}
-            optimizer.state[param] |= state.placed(saved, param, route, options)
+            optimizer._states[param] |= state.placed(saved, param, route, options)
 
-    held, transfer, is_old = _agreed(_sync_groups(optimizer, meshes), prepare)
-    if old and is_old:
-        if [g["use_muon"] for g in old.groups] != [g["use_muon"] for g in ours.groups]:
-            raise ValueError(f"Nothing was loaded. {former.remedy(optimizer._all_routes())}")
-        # The file has no rates, so the groups stay as they are and only trade parameters.
-        for group, then in zip(ours.groups, old.groups, strict=True):
-            group.update(params=then["params"], param_names=then["param_names"])
-        optimizer._go_on_as(Arrangement(ours.groups, old.routes))
+    held, transfer = _agreed(_sync_groups(optimizer, meshes), prepare)
     for name in held:
-        optimizer.state.pop(held[name].param, None)
+        optimizer._states.pop(held[name].param, None)
         for slot in transfer.slots(name):
             restore(name, slot)
     for group in optimizer.param_groups:
@@ -164,12 +148,10 @@ def _agreed(groups: list[agreement.SyncGroup], prepare: Callable[[], tuple[_T, l
     return made
 
 
-def _holdings(
-    optimizer: Muon, arranged: Arrangement, meshes: Meshes, saving: bool
-) -> dict[str, _Held]:
+def _holdings(optimizer: Muon, meshes: Meshes, saving: bool) -> dict[str, _Held]:
     """Returns every parameter by name, after checking that its values are within reach."""
-    options = [optimizer._options(group) for group in arranged.groups]
-    members = binding.members(*arranged)
+    options = [optimizer._options(group) for group in optimizer.param_groups]
+    members = binding.members(optimizer.param_groups, optimizer._routes)
     found = [_Held(param, route, options[group]) for param, route, group in members]
     for param, route in optimizer._frozen.items():
         now = dataclasses.replace(route.param, dtype=dtype_name(param.dtype))
@@ -177,7 +159,7 @@ def _holdings(
 
     held: dict[str, _Held] = {}
     for param, route, chosen in found:
-        name, stored = route.param.name, optimizer.state.get(param, {})
+        name, stored = route.param.name, optimizer._states.get(param, {})
         layers.check_not_flat(name, param)
         if name in held:
             raise ValueError(f"Two parameters have the name {name!r}. Give Muon their full names.")
@@ -190,7 +172,7 @@ def _holdings(
             meshes.layout(name, param)
         if saving and (problems := state.problems(stored, route, chosen)):
             raise state_misfit(problems)
-        if saving and not (route.param.trainable or stored):
+        if saving and not (route.param.trainable or stored.get("step", 0)):
             route = dataclasses.replace(route, rule=FROZEN)
         held[name] = _Held(param, route, chosen)
     return held
@@ -199,8 +181,9 @@ def _holdings(
 def _describe(optimizer: Muon, held: dict[str, _Held]) -> Run:
     records = []
     for param, route, options in held.values():
-        step = int(optimizer.state.get(param, {}).get("step", 0))
-        records.append(Record.of(route, optimizer._router, options, step))
+        step = int(optimizer._states.get(param, {}).get("step", 0))
+        decays = options.weight_decay > 0  # AdamW's group has its own under this name too.
+        records.append(Record.of(route, optimizer._router, options, step, decays))
     step = max((record.step for record in records), default=0)
     return Run(TORCH, tuple(records), optimizer.skipped_steps, step)
 

@@ -27,6 +27,7 @@ _DTYPES = {
     **{f"uint{bits}": (f"U{bits}", bits // 8) for bits in (8, 16, 32, 64)},
 }
 _DTYPE_NAMES = {code: name for name, (code, _) in _DTYPES.items()}
+_LONGEST_HEADER = 100_000_000  # The library refuses more.
 
 
 class Writer:
@@ -104,6 +105,38 @@ def _replacing(path: pathlib.Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def is_interop(path: Path) -> bool:
+    """Says whether `path` is a file that starts as safetensors do: a length, and a JSON object."""
+    if not os.path.isfile(path):
+        return False
+    with pathlib.Path(path).open("rb") as file:
+        start = file.read(9)
+    return start[8:] == b"{" and int.from_bytes(start[:8], "little") <= _LONGEST_HEADER
+
+
+def describe(path: Path) -> Run:
+    """Returns what a file that `is_interop` says of its run. It reads only the header."""
+    with pathlib.Path(path).open("rb") as file:
+        text = file.read(int.from_bytes(file.read(8), "little"))
+    try:
+        header = dict(json.loads(text))
+        metadata = {key: str(value) for key, value in header.pop("__metadata__", {}).items()}
+        tensors = {
+            name: (tuple(place["shape"]), _DTYPE_NAMES.get(place["dtype"], "unknown"))
+            for name, place in header.items()
+        }
+    except manifest.MALFORMED as error:
+        raise _unreadable(path, error) from error
+    return manifest.decode(os.fspath(path), metadata, tensors)[0]
+
+
+def _unreadable(path: Path, error: Exception) -> ValueError:
+    return ValueError(
+        f"{path} is truncated, or is no safetensors file ({error}). Give a file that "
+        "interop.save wrote."
+    )
+
+
 class Reader:
     """An open file that fits its checksum, and whose tensors are those that its metadata describes.
 
@@ -122,10 +155,7 @@ class Reader:
         try:
             self._file = safe_open(self.path)
         except Exception as error:
-            raise ValueError(
-                f"{self.path} is truncated, or is no safetensors file ({error}). Give a file that "
-                "interop.save wrote."
-            ) from error
+            raise _unreadable(self.path, error) from error
         tensors = {}
         for name in self._file.keys():  # noqa: SIM118 (it is no dict)
             lazy = self._file.get_slice(name)

@@ -1,8 +1,9 @@
 """The metadata of a file. Every version that was ever written must stay readable."""
 
 import json
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from muon_core.errors import FLOAT_DTYPES, check_choice
 from muon_core.interop.name_map import NameMap
@@ -14,6 +15,11 @@ from muon_core.variants import slot_shapes
 VERSION = 2
 _VERSION_KEY, _RUN_KEY = "muon_twins.version", "muon_twins.run"
 _STATE = {MUON: ("momentum",), ADAMW: ("adam_mu", "adam_nu"), FROZEN: ()}
+_MOST_STEPS = 2**31 - 1  # JAX counts in int32.
+# What reading JSON of another form raises.
+MALFORMED = AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError
+
+_T = TypeVar("_T")
 
 
 def key(record: Record, slot: str) -> str:
@@ -43,7 +49,7 @@ def decode(
 ) -> tuple[Run, NameMap]:
     """Undoes `encode`, or raises unless the file has just the tensors that it describes."""
     version = metadata.get(_VERSION_KEY, "")
-    if not version.isdecimal():
+    if not (version.isdecimal() and len(version) < 10):
         raise ValueError(
             f"{path} is a safetensors file, but no Muon run: it has no {_VERSION_KEY}. Give a file "
             "that interop.save wrote."
@@ -56,18 +62,20 @@ def decode(
     try:
         described = json.loads(metadata[_RUN_KEY])
         check_choice("framework", described["framework"], (JAX, TORCH))
-        parameters = described["parameters"]
+        parameters = _field(described, "parameters", dict)
         records = tuple(_decode_record(name, parameters[name], tensors) for name in parameters)
-        counts = _count(described["skipped"]), _count(described["step"])
+        counts = _steps(described, "skipped"), _steps(described, "step")
         run = Run(described["framework"], records, *counts)
+        if ahead := next((record for record in records if record.step > run.step), None):
+            raise ValueError(f"{ahead.name!r} is at step {ahead.step}, and the run at {run.step}")
         name_map = NameMap.of(
             {
                 tuple(e["jax"]): e["torch"] if e["axes"] is None else (e["torch"], e["axes"])
-                for e in described["names"]
+                for e in _field(described, "names", list)
             }
         )
         problems = _tensor_problems(run, tensors)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         problems = [f"its metadata cannot be read ({error!r})"]
     if problems:
         raise refusal(f"{path} is damaged", problems, "Save the run again.")
@@ -89,35 +97,71 @@ def _encode_record(record: Record) -> dict[str, Any]:
         "options": record.options,
         "master": "master" in record.tensors,
         "step": record.step,
+        "idle": record.idle,
+        "lr_scale": record.lr_scale,
+        "decay_scale": record.decay_scale,
     }
 
 
 def _decode_record(name: str, fields: Mapping[str, Any], tensors: Mapping[str, Spec]) -> Record:
-    shape, rule = tuple(map(_count, fields["shape"])), fields["rule"]
+    """Checks the type of each field, so that no number in the file sets the size of anything."""
+    shape, rule = tuple(_list(fields, "shape", int)), fields["rule"]
     check_choice("layer", fields["layer"], LAYERS)
-    layout = View.of(name, shape, Matrix(**fields["layout"])) if fields["layout"] else None
-    view = View.of(name, shape, Matrix(**fields["matrices"])) if rule == MUON else None
-    shapes = dict.fromkeys((WEIGHT, *_STATE[rule], *(["master"] * fields["master"])), shape)
-    shapes |= slot_shapes(fields["options"], shape, view.neuron_shape if view else None)
+    check_choice("rule", rule, _STATE)
+    layout = view = None
+    if fields["layout"] is not None:
+        layout = View.of(name, shape, Matrix(*_axes(fields["layout"])))
+    if rule == MUON:
+        given = fields["matrices"]
+        split, interleave = _list(given, "split", int), _field(given, "interleave", int)
+        view = View.of(name, shape, Matrix(*_axes(given), split, interleave))
+    options, master = _field(fields, "options", dict), _field(fields, "master", bool)
+    shapes = dict.fromkeys((WEIGHT, *_STATE[rule], *(["master"] if master else [])), shape)
+    shapes |= slot_shapes(options, shape, view.neuron_shape if view else None)
     dtypes = {slot: tensors.get(f"{slot}/{name}", ((), ""))[1] for slot in shapes}
     return Record(
         name,
-        tuple(map(str, fields["aliases"])),
+        tuple(_list(fields, "aliases", str)),
         fields["layer"],
-        bool(fields["inputs_first"]),
+        _field(fields, "inputs_first", bool),
         layout,
         rule,
         view,
-        dict(fields["options"]),
-        _count(fields["step"]),
+        options,
+        _steps(fields, "step"),
         {slot: (shapes[slot], dtypes[slot]) for slot in shapes},
+        "idle" in fields and _field(fields, "idle", bool),
+        _factor(fields, "lr_scale"),
+        _factor(fields, "decay_scale"),
     )
 
 
-def _count(value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is no count")
+def _field(fields: Mapping[str, Any], name: str, kind: type[_T]) -> _T:
+    if type(value := fields[name]) is not kind:
+        raise ValueError(f"{name} is {value!r:.50}, which is no {kind.__name__}")
     return value
+
+
+def _list(fields: Mapping[str, Any], name: str, kind: type[_T]) -> list[_T]:
+    return [_field({name: item}, name, kind) for item in _field(fields, name, list)]
+
+
+def _axes(fields: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+    return _list(fields, "inputs", int), _list(fields, "outputs", int)
+
+
+def _steps(fields: Mapping[str, Any], name: str) -> int:
+    if not 0 <= (value := _field(fields, name, int)) <= _MOST_STEPS:
+        raise ValueError(f"{name} is {value}, which is no count of steps")
+    return value
+
+
+def _factor(fields: Mapping[str, Any], name: str) -> float | None:
+    if (value := fields.get(name)) is None:
+        return None
+    if type(value) not in (int, float) or not 0 <= value < math.inf:
+        raise ValueError(f"{name} is {value!r:.50}, which is no factor")
+    return float(value)
 
 
 def _tensor_problems(run: Run, tensors: Mapping[str, Spec]) -> list[str]:

@@ -15,6 +15,7 @@ Key = tuple[str | int, ...]
 SIDES = FILE, MODEL = 0, 1
 _PLACES = ("the file", "the model")
 
+_MOST_STACKED_AXES = 4  # Without a limit, a name with many numbers would take forever.
 _WEIGHTS = dict.fromkeys(("kernel", "embedding", "scale"), "weight")
 _PROJECTIONS = {
     f"{short}_proj": word
@@ -115,7 +116,7 @@ def _loose(name: str) -> Key:
 def _unnumbered(key: Key) -> Iterator[tuple[tuple[int, ...], Key]]:
     """Yields each choice of numbers to leave out, by their places, and what is left of the key."""
     numbers = [i for i, word in enumerate(key) if isinstance(word, int)]
-    for count in range(len(numbers) + 1):
+    for count in range(min(len(numbers), _MOST_STACKED_AXES) + 1):
         for places in itertools.combinations(numbers, count):
             yield places, tuple(word for i, word in enumerate(key) if i not in places)
 

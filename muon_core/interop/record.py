@@ -7,7 +7,7 @@ from typing import Any
 from muon_core import coefficients
 from muon_core.matrix import Matrix, View
 from muon_core.options import Options
-from muon_core.routing import ADAMW, MUON, Route, Router, names
+from muon_core.routing import ADAMW, FROZEN, MUON, Route, Router, names
 from muon_core.routing.model import Model
 from muon_core.variants import VARIANTS
 
@@ -49,6 +49,9 @@ class Record:
         step: The number of steps that it has taken.
         tensors: Its weight and its state, by slot.
         idle: Whether it gets no gradients for now, and so can do without state.
+        lr_scale: The factor of its learning rate, or None if that is not known.
+        decay_scale: The factor of its weight decay, and 0 if it is exempt. It is None if that is
+            not known, or if its rule has no decay to scale.
     """
 
     name: str
@@ -62,11 +65,16 @@ class Record:
     step: int
     tensors: Mapping[str, Spec]
     idle: bool = False
+    lr_scale: float | None = None
+    decay_scale: float | None = None
 
     @classmethod
-    def of(cls, route: Route, router: Router, options: Options, step: int) -> "Record":
-        """Describes a parameter that an optimizer holds."""
-        param = route.param
+    def of(
+        cls, route: Route, router: Router, options: Options, step: int, decays: bool = False
+    ) -> "Record":
+        """Describes a parameter of an optimizer. `decays` says if its rule has a weight decay."""
+        param, trains = route.param, route.rule != FROZEN
+        decays = decays and trains and not (options.hyperball and route.rule == MUON)
         return cls(
             param.name,
             param.aliases,
@@ -79,6 +87,8 @@ class Record:
             step,
             {WEIGHT: (param.shape, param.dtype), **route.state(options)},
             idle=not param.trainable,
+            lr_scale=route.lr_scale if trains else None,
+            decay_scale=route.decay_scale * route.decay if decays else None,
         )
 
     @property

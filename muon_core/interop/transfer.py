@@ -1,8 +1,7 @@
 """From a file to a model: first every check, then one tensor at a time."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,13 @@ from muon_core.interop.file import Reader
 from muon_core.interop.name_map import NameMap
 from muon_core.interop.record import JAX, WEIGHT, Record, Run, refusal
 from muon_core.interop.relayout import Link
+from muon_core.matrix import Matrix
 from muon_core.options import DEFAULTS, HALF_DTYPES
-from muon_core.routing import ADAMW, FROZEN, MUON
+from muon_core.routing import ADAMW, FROZEN, MUON, rules
 from muon_core.variants import NEURON_SLOTS
+
+# Mean squares and norms.
+_UNSIGNED = ("adam_nu", "normuon", "radius", "momentum_scale")
 
 
 class Transfer:
@@ -30,7 +33,8 @@ class Transfer:
         self.saved, self._reader, self._framework = reader.run, reader, model.framework
         name_map = reader.name_map if names is None else NameMap.of(names)
         matches, problems = pairing.pair(self.saved, model, name_map)
-        links, misfits = pieces.links(matches, self.saved.framework == model.framework)
+        same_framework = self.saved.framework == model.framework
+        links, misfits = pieces.links(matches, same_framework)
         problems += misfits + _option_problems(links)
         self._links: dict[str, list[Link]] = {}
         for link in links:
@@ -45,7 +49,11 @@ class Transfer:
                 "Nothing was loaded. Use the model, rules and options that the run was saved with, "
                 "and pair differing names with names={jax_name: torch_name}."
             )
+            remedy += _rules_remedy(links, model, same_framework)
             raise refusal(f"{reader.path} does not fit", problems, remedy)
+        if problems := [*_value_problems(reader)]:
+            remedy = "Nothing was loaded. Use another copy, or save the run again."
+            raise refusal(f"{reader.path} is damaged", problems, remedy)
 
     def step(self, name: str) -> int:
         """Returns the number of steps that the model's parameter `name` has taken."""
@@ -89,17 +97,6 @@ class Transfer:
         return np.where(_rounded(master, source.dtype) == weight, master, weight)
 
 
-def first_that_fits(reader: Reader, models: Sequence[Run], names: Any) -> tuple[Transfer, bool]:
-    """Tries a model as it is routed now, and then any former routing. Says if that was needed."""
-    try:
-        return Transfer(reader, models[0], names), False
-    except ValueError:
-        for model in models[1:]:
-            with contextlib.suppress(ValueError):
-                return Transfer(reader, model, names), True
-        raise
-
-
 def _rounded(x: np.ndarray, dtype: str) -> np.ndarray:
     """Rounds float32 values to the nearest of `dtype`. NumPy has no bfloat16 to do that with."""
     with np.errstate(over="ignore"):
@@ -111,23 +108,34 @@ def _rounded(x: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _option_problems(links: list[Link]) -> list[str]:
-    """Lists each option that differs, once for all the parameters that have it.
-
-    An option that one side does not name has its default there.
-    """
+    """Lists each option that differs, once for all the parameters that have it."""
     affected: dict[str, dict[str, None]] = {}
     for link in links:
         theirs, ours = link.source.record, link.target.record
-        for option in sorted(theirs.options.keys() | ours.options.keys()):
-            default = getattr(DEFAULTS, option, "unknown to this release")
-            saved, given = theirs.options.get(option, default), ours.options.get(option, default)
-            if theirs.rule == ours.rule and not _same(saved, given):
+        for option, saved, given in _options(theirs, ours) if theirs.rule == ours.rule else ():
+            if not _same(saved, given):
                 words = f"{option} is {saved!r} in the file, but {given!r}"
                 affected.setdefault(words, {})[ours.name] = None
     return [
         f"{words} for {first!r}" + (f" and {len(rest)} more" if rest else "")
         for words, (first, *rest) in affected.items()
     ]
+
+
+def _options(theirs: Record, ours: Record) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the name and both values of all that must agree.
+
+    An option that one side does not name has its default there. A factor needs both sides.
+    """
+    for option in sorted(theirs.options.keys() | ours.options.keys()):
+        default = getattr(DEFAULTS, option, "unknown to this release")
+        yield option, theirs.options.get(option, default), ours.options.get(option, default)
+    for words, saved, given in (
+        ("lr_scale", theirs.lr_scale, ours.lr_scale),
+        ("weight_decay_scale (0 under no_decay)", theirs.decay_scale, ours.decay_scale),
+    ):
+        if saved is not None and given is not None:
+            yield words, saved, given
 
 
 def _same(saved: Any, given: Any) -> bool:
@@ -141,9 +149,44 @@ def _same(saved: Any, given: Any) -> bool:
     return saved == given
 
 
+def _has_another_rule(link: Link) -> bool:
+    theirs, ours = link.source.record, link.target.record
+    return theirs.rule != ours.rule and not (theirs.rule == FROZEN and ours.idle)
+
+
+def _rules_remedy(links: list[Link], model: Run, same_framework: bool) -> str:
+    """Spells the file's routing in the model's names, wherever that differs."""
+    wanted: dict[str, rules.Rule] = {}
+    for link in links:
+        theirs, ours = link.source.record, link.target.record
+        if _has_another_rule(link) or (theirs.rule == MUON and link.neurons() is None):
+            if theirs.view is None:
+                wanted[ours.name] = theirs.rule
+            elif same_framework and theirs.shape == ours.shape:
+                wanted[ours.name] = rules.spell(theirs.view)
+            elif not (link.source.part or link.target.part):  # The axes are not the model's.
+                spelt = rules.spell(theirs.view)
+                wanted[ours.name] = Matrix(split=spelt.split, interleave=spelt.interleave)
+    if not wanted:
+        return ""
+    names = [name for record in model.records for name in (record.name, *record.aliases)]
+    found = {glob: rule for glob, (rule, _) in rules.condense(wanted, names).items()}
+    return (
+        " In the twin that wrote the file, saved_rules(path) returns its routing. For this model, "
+        f"put these before any rules of your own: rules={found!r}"
+    )
+
+
+def _value_problems(reader: Reader) -> Iterator[str]:
+    for record in reader.run.records:
+        for slot in record.tensors.keys() & _UNSIGNED:
+            if (reader.read(record, slot) < 0).any():
+                yield f"the {slot} of {record.name!r} has negative entries"
+
+
 def _state_problems(link: Link) -> Iterator[str]:
     theirs, ours = link.source.record, link.target.record
-    if theirs.rule != ours.rule and not (theirs.rule == FROZEN and ours.idle):
+    if _has_another_rule(link):
         yield f"{theirs.name!r} has the rule {theirs.rule!r}, but {ours.name!r} has {ours.rule!r}"
     elif theirs.rule == MUON and link.neurons() is None:
         yield (

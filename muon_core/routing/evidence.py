@@ -1,6 +1,7 @@
 """Reads a whole model: its stacks of layers, each layer's axes, the roles, and last its heads."""
 
 import collections
+import math
 from collections.abc import Iterable, Sequence
 
 from muon_core.matrix import Matrix, sides
@@ -39,13 +40,25 @@ def read(
 
     readings = []
     for name, layout in layouts.items():
-        role, role_with_rules = heads.settle(name)
+        role = heads.settle(name)
         matrix, kind, split = layout or (None, None, None)
         matrix = matrix and _renumbered(matrix, dict(enumerate(kept[name])))
-        undecayed = role in names.UNDECAYED or named[name].facts.undecayed
-        found = stacked[name] or (), undecayed, role_with_rules
-        readings.append(Reading(role, matrix, kind, split, *found))
+        undecayed = _is_undecayed(name, named[name], role, whole)
+        readings.append(Reading(role, matrix, kind, split, stacked[name] or (), undecayed))
     return readings
+
+
+def _is_undecayed(name: str, param: Param, role: str | None, model: Model) -> bool:
+    """Exempts biases and gains. Where a role keeps it from Muon, its own type or name says which.
+
+    So a norm's gain inside a block of embeddings does not decay.
+    """
+    if role and names.without_adapter(param.name) == param.name:
+        named = (names.role(name, model, spelling) for spelling in (param.name, *param.aliases))
+        own = param.role or next(filter(None, named), None)
+        if own or math.prod(param.shape) == max(param.shape, default=1):
+            role = own
+    return role in names.UNDECAYED or param.facts.undecayed
 
 
 def _declared(name: str, param: Param, kept: Shape, reader: Layouts) -> Layout | None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from muon_core.arithmetic import dion
 from muon_core.newton_schulz.plan import slab_flops
 from muon_core.options import Options, dtype_bytes
-from muon_core.routing import former
 from muon_core.routing.records import FROZEN, MUON, Route
 
 
@@ -78,7 +77,6 @@ class Explanation:
         routes: The `Row` of each parameter, by name.
         state_bytes: The size of the optimizer state.
         flops: The cost of one step's Newton-Schulz products.
-        former_rules: The rules that restore the first release's routing, where that was another.
     """
 
     _columns = ("name", "shape", "rule", "reason", "matrices (out x in)")
@@ -92,14 +90,13 @@ class Explanation:
             for shape, dtype in route.state(options).values()
         )
         self.flops = sum(_flops(x.route, x.options, platform) for x in entries)
-        self.former_rules = former.restoring_rules([entry.route for entry in entries])
         is_sharded = any(row.sharding for row in self.routes.values())
         self._columns += ("rate", "decay", "sharding")[: 2 + is_sharded]  # type: ignore[assignment]
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        """Version 1 pickled whole routes."""
+        """Takes a pickle that holds whole routes."""
         rows = {n: _base(x) if isinstance(x, Route) else x for n, x in fields["routes"].items()}
-        vars(self).update({"former_rules": {}} | fields, routes=rows)
+        vars(self).update(fields, routes=rows)
 
     def __repr__(self) -> str:
         rows = [self._columns, *(_cells(*x)[: len(self._columns)] for x in self.routes.items())]

@@ -85,26 +85,26 @@ class Heads:
             role == HEAD and not names.is_lone_fc(_words(n)) for n, role in self._roles.items()
         )
 
-    def settle(self, name: str) -> tuple[str | None, str | None]:
-        """Returns a parameter's role, and its role in a program that has rules of its own."""
+    def settle(self, name: str) -> str | None:
+        """Returns a parameter's role."""
         role, param, layer = self._roles[name], self._params[name], self._features.get(name)
         if layer is None or param.role or param.facts.role:
-            return role, role
+            return role
         if (base := names.adapted(name)) is not None:  # An adapter goes where its layer goes.
             weight = next((x for x in self._model.children(base) if x in self._features), name)
-            return self.settle(weight) if names.adapted(weight) is None else (role, role)
+            return self.settle(weight) if names.adapted(weight) is None else role
         if role == HEAD and names.is_lone_fc(_words(name)):
             readers = self._read_at_top[layer.outputs] - (layer.inputs == layer.outputs)
             is_hidden = readers or (self._has_head and layer.outputs in self._read)
-            return (None, None) if is_hidden else (HEAD, HEAD)
+            return None if is_hidden else HEAD
         if role in (HEAD, EMBEDDING) and self._is_hidden_within(name, role, layer):
-            return None, role
+            return None
         if role or not layer.is_dense:
-            return role, role
+            return role
         if self._scores_tokens(name, layer):
-            return HEAD, HEAD
+            return HEAD
         is_head = layer.outputs not in self._read and self._ends_the_model(name, layer)
-        return HEAD if is_head else None, None
+        return HEAD if is_head else None
 
     def _by_name(self, name: str) -> str | None:
         found, layer = _words(name), self._features.get(name)

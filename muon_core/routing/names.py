@@ -11,8 +11,7 @@ EMBEDDING, HEAD, ROUTER, BIAS, GAIN = "embedding", "output head", "router", "bia
 TABLE, DEPTHWISE, VECTOR = "table", "depthwise convolution", "vector for each layer"
 UNDECAYED = BIAS, GAIN, VECTOR
 
-# Globs over the name of a layer, or of a parameter that is in no layer, in snake case. Checkpoints
-# of the first release depend on this table and on `role`, so further names go elsewhere.
+# Globs over the name of a layer, or of a parameter that is in no layer, in snake case.
 _LAYERS = {
     GAIN: """*norm *norm[0-9] norm_* *_norm_* ln ln[0-9] ln_* *_ln rms rms[0-9] rms_* bn bn[0-9]
         scale gain gamma layer_scale* layerscale* a_log""",

@@ -53,8 +53,6 @@ class Reading:
         split: How the outputs divide, as a `Matrix` without axes.
         stacked: The axes that hold scanned layers.
         undecayed: Whether it is exempt from weight decay.
-        role_with_rules: Its role in a program that has rules of its own, which is the first
-            release's wherever that was defensible.
     """
 
     role: str | None = None
@@ -63,14 +61,13 @@ class Reading:
     split: Matrix | None = None
     stacked: Shape = ()
     undecayed: bool = False
-    role_with_rules: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Param:
     """What a twin knows of one parameter.
 
-    `layout`, `layer` and `role` are what its own layer shows, and what the first release routed by.
+    `layout`, `layer` and `role` are what its own layer shows.
 
     Attributes:
         name: Its dotted name.
@@ -118,8 +115,6 @@ class Route:
         lr_scale: The factor of its learning rate.
         decay_scale: The factor of its weight decay.
         stacked: The axes that hold scanned layers, if the defaults found its matrices.
-        doubt: A warning, if it is read as the first release did against its layer's word.
-        former: The route that the first release gave it, if that was another.
     """
 
     param: Param
@@ -132,12 +127,11 @@ class Route:
     lr_scale: float = 1.0
     decay_scale: float = 1.0
     stacked: Shape | None = None
-    doubt: str | None = None
-    former: "Route | None" = None
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        """Fills in the flag for version 1 of a pickled optimizer, which has only the reason."""
-        vars(self).update({"unreadable": fields["reason"] == "not trainable"} | fields)
+        """Takes a pickle that has other fields than the class."""
+        known = {name: x for name, x in fields.items() if name in self.__dataclass_fields__}
+        vars(self).update({"unreadable": fields["reason"] == "not trainable"} | known)
 
     @property
     def matrix_view(self) -> View:
@@ -150,11 +144,6 @@ class Route:
         shape, dtype = self.param.shape, working_dtype(self.param.dtype)
         if self.rule == FROZEN:
             return {}
-        if options.stochastic_rounding and self.param.dtype == "float16":
-            raise ValueError(
-                f"stochastic_rounding=True is for bfloat16, and {self.param.name!r} is float16. "
-                "Convert it, or use master_weights=True instead."
-            )
         if self.rule == ADAMW:
             moment = shape, options.adam_dtype or dtype
             slots, neurons = {"adam_mu": moment, "adam_nu": moment}, None

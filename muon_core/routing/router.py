@@ -9,7 +9,7 @@ from typing import Any
 from muon_core.errors import FLOAT_DTYPES, bad_value, check_array
 from muon_core.matrix import Matrix, View
 from muon_core.options import check_flag
-from muon_core.routing import evidence, former, undecided
+from muon_core.routing import evidence, undecided
 from muon_core.routing.globs import Globs
 from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Param, Reading, Route
 from muon_core.routing.rules import Rule, check_function, factors, parse
@@ -21,10 +21,6 @@ NO_MATRIX = (
 NO_ELEMENTS = (
     "Muon will do nothing, because no parameter has any elements. They look like the placeholders "
     "that a sharding wrapper leaves. Build the optimizer from the model's real parameters."
-)
-_CROSSED = (
-    "Muon reads {!r} as {}, as its first release did, but the layer stores it the other way round. "
-    "End the rules with '*': 'auto' to follow the layer, or give the axes in a Matrix rule."
 )
 
 
@@ -105,22 +101,6 @@ class Router:
             return rule, f"rule {glob!r}"
         return self.outer.rule_for(param) if self.outer else (None, "")
 
-    def choose(self, param: Param, new: Reading, old: Reading, use_muon: bool | None) -> Route:
-        """Routes one parameter by all of the evidence, or as `old` did if the program has rules."""
-        whole = former.with_its_decay(param, new, old)
-        if self._takes_defaults or (use_muon is None and not self._has_rules):
-            # Whoever sends a vector to Muon means it as the matrix that it looks like.
-            return self.decide(param, whole if new.layout else _with_layout(whole, old), use_muon)
-        is_ruled = use_muon is not None or self.rule_for(param)[0] is not None
-        kept = former.corrected(param, new, old, is_ruled)
-        route = self.decide(param, kept, use_muon)
-        if route.automatic and (kept.role, kept.split) != (new.role, new.split):
-            route = dataclasses.replace(route, reason=f"{route.reason} ('auto' differs)")
-        is_crossed = param.facts.layout and len(param.shape) == 2 and kept.layout != new.layout
-        if is_crossed and route.rule == MUON and route.stacked is not None:
-            route = dataclasses.replace(route, doubt=_CROSSED.format(param.name, kept.layout))
-        return route
-
     def decide(self, param: Param, reading: Reading, use_muon: bool | None) -> Route:
         """Routes one parameter. `use_muon` takes the place of the defaults, if it is not None."""
         given, cited = self.rule_for(param)
@@ -137,6 +117,8 @@ class Router:
                 "hand the parameter to AdamW."
             )
 
+        if reading.layout is None:  # Whoever sends it to Muon means the matrix that it looks like.
+            reading = dataclasses.replace(reading, layout=param.layout, layer=param.layer)
         automatic = use_muon is None and given in (None, AUTO)
         view = _view(param, given, reading.layout, reading.split)
         if automatic:
@@ -173,16 +155,6 @@ class Router:
             "weight_decay_scale": Globs(glob for glob, _ in self.decay_scale),
         }
 
-    @property
-    def _has_rules(self) -> bool:
-        return bool(self.rules or (self.outer and self.outer.rules))
-
-    @functools.cached_property
-    def _takes_defaults(self) -> bool:
-        """Whether the rules are ones that the first release did not have."""
-        is_new = self.function or any(rule == AUTO for _, rule in self.rules)
-        return bool(is_new or (self.outer and self.outer._takes_defaults))
-
     def _is_exempt(self, param: Param) -> bool | None:
         """Says what `no_decay` says, or None if it was not given."""
         if self.no_decay is None:
@@ -215,39 +187,23 @@ def route_groups(
     params = [*(param for _, group, _ in groups for param in group), *known]
     scan_axis = groups[0][0].scan_axis
     readings = iter(evidence.read(params, masked, scan_axis))
-    routes: list[Route] = []
-    formers: list[Route | None] = []
-    for router, group, use_muon in groups:
-        for param, old in zip(group, former.read(group), strict=True):
-            routes.append(router.choose(param, next(readings), old, use_muon))
-            formers.append(_formerly(router, param, old, use_muon))
-    if any(param.facts.looked_up for param in params):
-        formers = [None] * len(routes)  # That release refused them.
+    routed = [
+        [router.decide(param, next(readings), use_muon) for param in group]
+        for router, group, use_muon in groups
+    ]
+    routes = [route for group in routed for route in group]
     if any(map(undecided.is_undecided, routes)):
         raise undecided.error(routes, params, masked, scan_axis)
-    flat = iter(former.attach(routes, formers))
-    return [[next(flat) for _ in group] for _, group, _ in groups]
+    return routed
 
 
 def warning_for(routes: Collection[Route]) -> str | None:
-    """Returns a warning if Muon has nothing to train, or reads a matrix against the evidence."""
+    """Returns a warning if Muon has nothing to train."""
     if routes and all(0 in route.param.shape for route in routes):
         return NO_ELEMENTS
     live = [route for route in routes if route.param.trainable]
     has_none = any(r.automatic for r in live) and not any(r.rule == MUON for r in live)
-    return NO_MATRIX if has_none else next((r.doubt for r in live if r.doubt), None)
-
-
-def _formerly(router: Router, param: Param, old: Reading, use_muon: bool | None) -> Route | None:
-    """Returns the first release's route, or None if it refused the rule."""
-    try:
-        return router.decide(param, old, use_muon)
-    except ValueError:
-        return None
-
-
-def _with_layout(reading: Reading, other: Reading) -> Reading:
-    return dataclasses.replace(reading, layout=other.layout, layer=other.layer)
+    return NO_MATRIX if has_none else None
 
 
 def _view(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from muon_core.matrix import Matrix, View
 from muon_core.routing import evidence, layouts, names, rules
-from muon_core.routing.records import ADAMW, AUTO, MUON, Param, Reading, Route
+from muon_core.routing.records import ADAMW, MUON, Param, Reading, Route
 from muon_core.routing.rules import Rule
 
 _MOST_LINES = 12
@@ -40,8 +40,6 @@ def error(
     else:
         width = -(-len(entries) // _MOST_LINES)
         lines = [" ".join(entries[i : i + width]) for i in range(0, len(entries), width)]
-    if all(route.automatic or is_undecided(route) for route in routes):
-        lines.append(f"'*': {AUTO!r},")
 
     first = routes[open_[0]].param.name
     more = f" and {len(open_) - 1} more" if len(open_) > 1 else ""

@@ -15,6 +15,7 @@ import pytest
 import safetensors
 import safetensors.numpy
 
+from muon_core import migrations
 from muon_core.interop.file import Reader, Writer
 from muon_core.interop.name_map import NameMap
 from muon_core.interop.record import Record, Run
@@ -28,15 +29,15 @@ JAX = {"up.kernel": (4, 6), "up.bias": (6,)}
 TORCH = {"up.weight": (6, 4), "up.bias": (6,)}
 
 
-def run(framework, shapes, rules=None, dtype="float32", aliases=None, **options):
+def run(framework, shapes, rules=None, dtype="float32", aliases=None, routing=(), **options):
     params = []
     for name, shape in shapes.items():
         first = name.endswith("kernel")
         layout = (IN_OUT if first else OUT_IN) if len(shape) == 2 else None
         tied = (aliases or {}).get(name, ())
         params.append(Param(name, shape, dtype, layout, inputs_first=first, aliases=tied))
-    router = Router.of(rules)
-    records = [Record.of(r, router, Options(**options), step=5) for r in router.route(params)]
+    router, decays = Router.of(rules, **dict(routing)), "weight_decay" in options
+    records = [Record.of(r, router, Options(**options), 5, decays) for r in router.route(params)]
     return Run(framework, tuple(records), step=5)
 
 
@@ -145,6 +146,103 @@ def test_a_foreign_or_damaged_file(path, change, message):
         transfer(path, run("torch", TORCH))
 
 
+def edit(path, change):
+    """Changes the run's description."""
+
+    def change_metadata(_, metadata):
+        change(described := json.loads(metadata["muon_twins.run"]))
+        metadata["muon_twins.run"] = json.dumps(described)
+
+    rewrite(path, change_metadata)
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        ("parameters", [0, 7]),
+        ("parameters", []),
+        ("names", {}),
+        *(("step", x) for x in (math.nan, -1, [1, 2, 3], 2**31, 4, True)),
+        ("skipped", 10**30),
+        *(("parameters/up.kernel/step", x) for x in (math.nan, -1, [1, 2, 3], 6)),
+        ("parameters/up.kernel/master", 10**12),
+        ("parameters/up.kernel/aliases", "abc"),
+        ("parameters/up.kernel/rule", "auto"),
+        ("parameters/up.kernel/options", []),
+        ("parameters/up.kernel/lr_scale", math.nan),
+        ("parameters/up.kernel/decay_scale", "1"),
+        ("parameters/up.kernel/matrices/split", 10**12),
+        ("parameters/up.kernel/matrices/inputs", None),
+        ("parameters/up.kernel/matrices/interleave", 10**12),
+    ],
+    ids=str,
+)
+def test_a_field_of_the_wrong_kind(path, place, value):
+    *outer, field = place.split("/")
+    edit(
+        path, lambda described: functools.reduce(dict.get, outer, described).update({field: value})
+    )
+    with pytest.raises(ValueError, match="metadata cannot be read"):
+        transfer(path, run("torch", TORCH))
+    with pytest.raises(ValueError, match="metadata cannot be read"):
+        migrations.interop_rules(path, "jax")
+
+
+def test_endless_nesting(path):
+    rewrite(path, lambda _, metadata: metadata.update({"muon_twins.run": "[" * 10**5}))
+    with pytest.raises(ValueError, match="metadata cannot be read"):
+        transfer(path, run("torch", TORCH))
+
+
+def test_a_name_with_very_many_numbers(path):
+    write(path, run("jax", {"1." * 40 + "bias": (2,)}))
+    with pytest.raises(ValueError, match="is in the file only"):
+        transfer(path, run("torch", TORCH))
+
+
+@pytest.mark.parametrize("tensor", ["adam_nu/up.bias", "normuon/up.kernel"])
+def test_a_negative_second_moment(path, tensor):
+    write(path, run("jax", JAX, normuon=True))
+    rewrite(path, lambda tensors, _: tensors[tensor].put(3, -1e-9))
+    with pytest.raises(ValueError, match="the {} of '{}' has negative".format(*tensor.split("/"))):
+        transfer(path, run("torch", TORCH, normuon=True))
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [{"lr_scale": {"*": 0.5}}, {"weight_decay_scale": {"*": 2}}, {"no_decay": ["*"]}],
+    ids=lambda routing: next(iter(routing)),
+)
+def test_the_factors_of_each_parameter_must_agree(path, routing):
+    write(path, run("jax", JAX, routing=routing, weight_decay=0.1))
+    assert transfer(path, run("torch", TORCH, routing=routing, weight_decay=0.2)).saved.step == 5
+    with pytest.raises(ValueError, match=f"{next(iter(routing))}.* in the file, but 1.0 for 'up"):
+        transfer(path, run("torch", TORCH, weight_decay=0.1))
+
+
+def test_exemptions_may_differ_where_nothing_decays(path):
+    write(path, run("jax", JAX, routing={"no_decay": ["*"]}))
+    assert transfer(path, run("torch", TORCH, weight_decay=0.1)).saved.step == 5
+
+
+def test_the_other_twin_is_told_the_rules_in_its_own_names(path):
+    shapes = {"a.kernel": (4, 6), "b.kernel": (4, 6), "head.kernel": (4, 6)}
+    write(path, run("jax", shapes, {"a.*": Matrix(split=(4, 2)), "b.*": "adamw", "head.*": "muon"}))
+    shapes = {name.replace("kernel", "weight"): (6, 4) for name in shapes}
+    with pytest.raises(ValueError, match="saved_rules") as raised:
+        transfer(path, run("torch", shapes))
+    rules = eval(str(raised.value).rpartition("rules=")[2], {"Matrix": Matrix})
+    assert rules == {"a.weight": Matrix(split=(4, 2)), "b.weight": "adamw", "head.weight": Matrix()}
+    loaded = transfer(path, run("torch", shapes, rules)).read("head.weight", "momentum")
+    np.testing.assert_array_equal(loaded, values("head.kernel", (4, 6)).T)
+
+
+def test_saved_rules_do_not_freeze_what_only_had_no_gradients(path):
+    write(path, run("jax", JAX, {"*": "frozen"}))
+    edit(path, lambda described: described["parameters"]["up.bias"].update(idle=True))
+    assert migrations.interop_rules(path, "jax") == {"up.kernel": "frozen"}
+
+
 def test_a_reader_passes_over_fields_that_it_does_not_know(path):
     def annotate(_, metadata):
         described = json.loads(metadata["muon_twins.run"]) | {"note": "hello"}
@@ -176,7 +274,7 @@ def test_options_that_must_agree(path, option):
 
 
 def test_options_that_may_differ(path):
-    options = {"ns_method": "gram", "ns_dtype": "float16", "momentum_dtype": "float16"}
+    options = {"ns_method": "gram", "ns_dtype": "float16", "momentum_dtype": "bfloat16"}
     options |= {"weight_decay": 0.3, "master_weights": True, "momentum": np.float32(0.95)}
     options |= {"ns_coefficients": (3.4445, -4.775, 2.0315), "normuon_b2": 0.5}
     loaded = transfer(path, run("torch", TORCH, dtype="float16", **options))

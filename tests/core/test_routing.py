@@ -6,7 +6,7 @@ import pytest
 
 from muon_core.matrix import Matrix
 from muon_core.options import Options
-from muon_core.routing import OUT_IN, Param, Router, warning_for
+from muon_core.routing import OUT_IN, Facts, Param, Router, warning_for
 from muon_core.routing.explain import Entry, Explanation
 
 
@@ -139,3 +139,22 @@ def test_an_explanation_totals_the_state_and_the_flops():
     assert explanation.state_bytes == 4 * (24 * 8 + 8 * 8 + 2 * (50 * 8 + 24 + 8))
     assert explanation.flops == 4 * 30 * 8**3
     assert "3 of 8 x 8" in str(explanation)
+
+
+@pytest.mark.parametrize("rule", ["adamw", "frozen", "auto"])
+def test_a_rule_changes_only_what_it_matches(rule):
+    shapes = {"0.weight": (256, 784), "0.bias": (256,), "2.weight": (256, 256)}
+    shapes |= {"4.weight": (10, 256), "mlp.gate_up_proj.weight": (512, 256)}
+    params = [param(name, *shape) for name, shape in shapes.items()]
+    params.append(param("pos_embed", 1, 4, 256, facts=Facts(undecayed=True)))
+    plain, ruled = routed(params), routed(params, rules={"0.bias": rule})
+    assert ruled["4.weight"].rule == "adamw"
+    assert ruled["mlp.gate_up_proj.weight"].view.matrices == [(2, 256, 256)]
+    assert not ruled["pos_embed"].decay
+    assert ruled | {"0.bias": None} == plain | {"0.bias": None}
+
+
+def test_a_gain_in_a_block_of_embeddings_does_not_decay():
+    table = Facts(role="embedding")
+    params = [param(name, 4, 8, facts=table) for name in ("inputs.norm.weight", "inputs.w")]
+    assert decayed(routed(params)) == ["inputs.w"]

@@ -93,7 +93,7 @@ def test_the_error_has_one_line_for_each_pattern():
     assert with_odd_one["blocks_100.two[0]"] == [(1, 6, 4)]
     assert with_odd_one["blocks_99.two[0]"] == [(2, 6, 4)]
     del shapes["blocks_100.two[0]"]
-    assert list(offer(shapes)[1]) == ["blocks_*.one[[]0]", "blocks_*.two[[]0]", "*"]
+    assert list(offer(shapes)[1]) == ["blocks_*.one[[]0]", "blocks_*.two[[]0]"]
 
 
 @pytest.mark.parametrize("axis", [0, 1])

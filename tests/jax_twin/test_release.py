@@ -1,5 +1,6 @@
 """What earlier releases stored still resumes, and goes on as they did."""
 
+import functools
 import json
 
 import pytest
@@ -12,10 +13,7 @@ each_release = pytest.mark.parametrize("release", problem.RELEASES, ids=problem.
 @pytest.mark.parametrize("release, config", problem.STORED, ids=problem.label)
 @pytest.mark.parametrize("source", ["orbax", "flax", "pickle", "interop"])
 def test_a_stored_run_resumes(source, config, release):
-    run, folder = in_jax.Run(config), release / f"jax_{config}"
-    getattr(run, f"from_{source}")(folder)
-    assert run.state.count == len(problem.BEFORE)
-    problem.assert_moved_as_recorded(run.advance(), folder / "next.npz")
+    problem.assert_resumes(functools.partial(in_jax.Run, config), source, release / f"jax_{config}")
 
 
 @each_release

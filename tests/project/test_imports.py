@@ -16,6 +16,7 @@ ALLOWED = {
     "muon_core/": CORE,
     "muon_jax/backends/triton.py": JAX | {"jax_triton", "muon_kernels"},
     "muon_jax/keras.py": JAX | {"keras"},
+    "muon_jax/migrations.py": JAX | {"flax", "orbax", "etils"},  # only for their checkpoints
     "muon_jax/": JAX | {"flax"},  # only when it is handed a Flax module
     "muon_torch/titan.py": TORCH | {"torchtitan"},
     "muon_torch/hf/": TORCH | {"transformers", "accelerate"},

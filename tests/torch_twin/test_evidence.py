@@ -247,14 +247,29 @@ def test_an_adapters_name_is_no_evidence(adapter, build):
     ("rules", "split"),
     [
         (None, 2),
-        ({"down.*": "muon"}, 1),
-        ({"down.*": "muon", "*": "auto"}, 2),
+        ({"down.*": "muon"}, 2),
+        ({"gate_up*": "muon"}, 2),
+        ({"gate_up*": "auto", "*": Matrix()}, 2),
         (lambda *_: None, 2),
+        ({"gate_up*": Matrix()}, 1),
     ],
 )
-def test_a_program_with_rules_of_its_own_gets_no_new_split_unless_it_asks(rules, split):
+def test_only_a_matrix_rule_of_its_own_takes_a_split_away(rules, split):
     model = modules(gate_up_proj=linear(8, 20), down=linear(10, 8))
     check(model, {"gate_up_proj.weight": Rule(split=split)}, rules=rules)
+
+
+def test_a_group_that_is_handed_to_muon_keeps_its_split():
+    def build(model, **options):
+        return Muon([{"params": model, "use_muon": True}], **options)
+
+    model = modules(gate_up_proj=linear(8, 20), down=linear(10, 3))
+    check(model, {"gate_up_proj.weight": Rule(split=2)}, build=build)
+
+
+def test_a_rule_for_a_bias_leaves_the_head_with_adamw():
+    model = nn.Sequential(nn.Linear(20, 8), linear(8, 8), linear(8, 3))
+    check(model, {"0.bias": UNDECAYED, "2.weight": ADAMW}, rules={"0.bias": "adamw"})
 
 
 def test_unnamed_matrices_that_may_hold_a_table_are_pointed_out_once():

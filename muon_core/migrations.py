@@ -1,0 +1,54 @@
+"""The rules under which a checkpoint opens, however the release that wrote it routed the model."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from muon_core.errors import bad_value
+from muon_core.interop import file
+from muon_core.interop.file import Path, is_interop
+from muon_core.matrix import Matrix
+from muon_core.routing import ADAMW, FROZEN, MUON, Router, globs
+from muon_core.routing.rules import Rule, spell
+
+__all__ = ["interop_rules", "is_interop", "rule_of_slots", "rules_for"]
+
+
+def rule_of_slots(slots: Collection[str]) -> str | None:
+    """Returns the rule that keeps these slots of state for a parameter, if any does."""
+    return MUON if "momentum" in slots else ADAMW if "adam_mu" in slots else None
+
+
+def rules_for(found: Mapping[str, Rule], rules: Any = None) -> dict[str, Rule]:
+    """Turns the rule of each saved parameter into a value for the `rules` keyword.
+
+    Each glob matches one name. A wider one could catch a parameter that the checkpoint leaves out.
+
+    Args:
+        found: The rule of each parameter, by name.
+        rules: The run's own rules. They give the matrices wherever `found` says only "muon", and
+            route the parameters that it does not name.
+    """
+    own = Router.of(rules)
+    if own.function:
+        raise bad_value("rules", rules, "a dict from globs to rules")
+    index = globs.Globs(glob for glob, _ in own.rules)
+    exact: dict[str, Rule] = {}
+    for name, rule in found.items():
+        if rule == MUON and (first := index.first([name])) is not None:
+            given = own.rules[first][1]
+            rule = given if isinstance(given, Matrix) else rule
+        exact[globs.escape(name)] = rule
+    return exact | {glob: rule for glob, rule in own.rules if glob not in exact}
+
+
+def interop_rules(path: Path, framework: str, rules: Any = None) -> dict[str, Rule]:
+    """Returns the rules that an interop file records, for a reader in "jax" or "torch"."""
+    run = file.describe(path)
+    if run.framework != framework:
+        raise ValueError(
+            f"{path} was saved from {run.framework}, so it has that twin's names and axes. Give it "
+            "to interop.load. If the routing differs, the error has the rules for your model."
+        )
+    # One that only had no gradients yet must still be able to train later.
+    records = (record for record in run.records if not (record.idle and record.rule == FROZEN))
+    return rules_for({r.name: spell(r.view) if r.view else r.rule for r in records}, rules)
