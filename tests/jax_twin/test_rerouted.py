@@ -52,12 +52,18 @@ def test_the_second_releases_defaults_need_no_rules(source, model):
 
 
 @pytest.mark.parametrize("folder", MOVED, ids=problem.short)
-@pytest.mark.parametrize("source", ["flax", "pickle"])
-def test_a_state_of_other_rules_is_refused_by_the_step(source, folder):
+def test_a_state_of_other_rules_is_refused_by_the_step(folder):
     run = Rerouted(folder.name)
+    run.from_pickle(folder)
     with pytest.raises(ValueError, match="saved_rules"):
-        getattr(run, f"from_{source}")(folder)
         run.advance()
+
+
+@pytest.mark.parametrize("folder", MOVED, ids=problem.short)
+@pytest.mark.parametrize("source", ["orbax", "flax"])
+def test_a_loader_that_insists_on_the_structure_fails(source, folder):
+    with pytest.raises((ValueError, AttributeError)):  # In the library, which never calls us.
+        getattr(Rerouted(folder.name), f"from_{source}")(folder)
 
 
 @pytest.mark.parametrize("folder", sorted({*MOVED, *UNSPLIT}), ids=problem.short)

@@ -124,7 +124,7 @@ def store(run, folder):
 def store_nearest(config, folder):
     run = Run(config, **problem.NEAREST)
     run.from_flax(folder)
-    np.savez(folder / "nearest.npz", **run.advance())
+    np.savez(folder / "nearest.npz", **run.advance(problem.NEXT))
 
 
 def exact_digests(config):

@@ -111,7 +111,7 @@ def store(kind, config, folder):
 def store_nearest(config, folder):
     run = Run(config, **problem.NEAREST)
     run.from_state_dict(folder)
-    np.savez(folder / "nearest.npz", **run.advance())
+    np.savez(folder / "nearest.npz", **run.advance(problem.NEXT))
 
 
 def _with_qk_clip_and_an_untrained_stack(run):

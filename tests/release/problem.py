@@ -24,8 +24,10 @@ CONFIGS = {
     "variants": ("bfloat16", CASES["all"]),
     "bfloat16": ("bfloat16", DECAYS),
 }
-# Random bits differ between releases, so these also record the steps that round to the nearest.
+# Random bits differ between releases, so these also record one step that rounds to the nearest.
+# A second would read the moments that `adam_dtype` has rounded at random.
 ROUNDED = ("variants", "bfloat16")
+NEXT = AFTER[:1]
 NEAREST = {"stochastic_rounding": False}
 # The first release stored neither of those.
 STORED = [(r, c) for r in RELEASES for c in CONFIGS if r.name != "release_1" or c not in ROUNDED]
@@ -90,18 +92,19 @@ def assert_resumes(build, source, folder):
     run = build(**NEAREST) if is_rounded else build()
     getattr(run, f"from_{source}")(folder)
     assert run.steps_taken() == {len(BEFORE)}
-    if not (is_rounded and source == "pickle"):
-        assert_moved_as_recorded(
-            run.advance(), folder / f"{'nearest' if is_rounded else 'next'}.npz"
-        )
+    if not is_rounded:
+        assert_moved_as_recorded(run.advance(), folder / "next.npz")
+        return run
+    before, movement = run.precise_weights(), run.advance(NEXT)
+    if source != "pickle":
+        assert_moved_as_recorded(movement, folder / "nearest.npz")
         return run
 
-    # A pickle brings its own rounding. Each step may round the other way, but not on average.
-    before, movement = run.precise_weights(), run.advance()
+    # A pickle brings its own rounding. Each weight may round the other way, but not on average.
     expected, errors = np.load(folder / "nearest.npz"), []
     for name in expected:
         spacing = (abs(before[name]) + abs(expected[name]) + RATE) / 2**7
-        assert (abs(movement[name] - expected[name]) <= len(AFTER) * spacing).all(), name
+        assert (abs(movement[name] - expected[name]) <= spacing).all(), name
         errors.append([np.vdot(x, expected[name]) for x in (movement[name], expected[name])])
     along, whole = np.sum(errors, axis=0)
     assert abs(along / whole - 1) < 0.1
