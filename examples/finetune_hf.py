@@ -73,7 +73,7 @@ def main(argv: list[str] | None = None) -> tuple[float, float]:
     text = read_text(options.text, options.encoding)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     train, held_out = split_examples(tokenizer(text, verbose=False).input_ids, options.length)
-    # Float32 weights: a fine-tuning step is too small for most checkpoints' bfloat16 to register.
+    # Float32 weights: most checkpoints are in bfloat16, which most CPUs multiply slowly.
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     context = getattr(model.config, "max_position_embeddings", options.length)
     if options.length > context:

@@ -8,10 +8,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
 
-from muon_core.routing import Router
 from muon_torch import Muon, flat
 from muon_torch.flat.schedulers import one_rate_key
-from muon_torch.hf.routing import rules
+from muon_torch.hf.routing import with_heads
 from muon_torch.params.layers import clean_name
 from muon_torch.private import IGNORED_BY_DDP, is_local_expert
 
@@ -30,7 +29,7 @@ def optimizer(
             settings, and are read when training starts.
         per_head: Orthogonalize each head of the query, key and value projections on its own.
         **options: Keywords of `muon_torch.Muon`, which override `args`. Any `rules` take
-            precedence over those of `muon_torch.hf.rules`.
+            precedence over `per_head`.
 
     Raises:
         ValueError: If `args` are not `TrainingArguments`, or their DeepSpeed configuration would
@@ -58,8 +57,8 @@ class MuonFactory:
                 "This version of Transformers keeps tensor-parallel shards as plain tensors, so "
                 "Muon cannot reach whole matrices. Upgrade Transformers, or use FSDP2."
             )
-        own = dict(Router.of(options.pop("rules", None)).rules)
-        stock = {name: r for name, r in rules(model, per_head=per_head).items() if name not in own}
+        if per_head:
+            options["rules"] = with_heads(model, options.get("rules"))
         defaults: dict[str, Any] = {
             "lr": args.learning_rate,
             "weight_decay": args.weight_decay,
@@ -70,7 +69,7 @@ class MuonFactory:
             "no_decay": _undecayed(flat.unflattened(model)),
             "process_group": _replica_group(model, args),
         }
-        return Muon(model, rules={**own, **stock}, **defaults | options)
+        return Muon(model, **defaults | options)
 
 
 def _deepspeed_config(args: TrainingArguments) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """What a Hugging Face model says of its parameters, written out as rules."""
 
+import functools
 import glob
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
+from muon_core.routing import Router, Rules
 from muon_torch import Matrix, flat
 from muon_torch.params import declared
 from muon_torch.params.attention import attention_layers, read_layout
@@ -46,6 +49,22 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
         for name, parameter in model.named_parameters()
         if parameter in found
     }
+
+
+def with_heads(model: nn.Module, own: Rules | None) -> Rules:
+    """Returns the user's rules, followed by just those that `per_head` adds."""
+    whole, router = rules(model), Router.of(own)
+    heads = {name: x for name, x in rules(model, per_head=True).items() if x != whole.get(name)}
+    if router.function:
+        return functools.partial(_own_or_heads, router.function, heads)
+    first = dict(router.rules)
+    return first | {name: x for name, x in heads.items() if name not in first}
+
+
+def _own_or_heads(
+    own: Callable[..., Any], heads: dict[str, Rule], name: str, shape: tuple[int, ...]
+) -> Any:
+    return own(name, shape) or heads.get(glob.escape(name))
 
 
 def _attention(model: nn.Module, per_head: bool) -> Iterator[tuple[nn.Module, Matrix]]:

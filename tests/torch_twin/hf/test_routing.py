@@ -9,6 +9,7 @@ import transformers as tf
 
 from muon_parity import oracle
 from muon_torch import Muon, explain, hf
+from muon_torch.hf.routing import with_heads
 from tests.torch_twin.hf import tiny
 
 pytestmark = pytest.mark.oldest
@@ -78,7 +79,12 @@ if hasattr(tf.models.vit.modeling_vit, "ViTIntermediate"):  # Older releases nam
 
 
 def assert_routing(model, expected, **options):
-    routes = explain(model, rules=hf.rules(model, **options)).routes
+    """The rules written out, and those that `hf.optimizer` passes, must come to the same."""
+    for rules in hf.rules(model, **options), with_heads(model, None) if options else None:
+        assert_routes(model, explain(model, rules).routes, expected)
+
+
+def assert_routes(model, routes, expected):
     used = set()
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
@@ -122,6 +128,14 @@ def test_cross_attention_fuses_only_key_and_value():
 
 def test_decay_rates_of_a_state_space_layer():
     assert hf.rules(tiny.build("mamba"))["backbone.layers.0.mixer.A_log"] == "adamw"
+
+
+@pytest.mark.parametrize("architecture", [x for x in tiny.ARCHITECTURES if x not in MATRICES])
+def test_the_rules_say_what_muon_finds_by_itself(architecture):
+    model = tiny.build(architecture)
+    told, found = (explain(model, rules).routes for rules in (hf.rules(model), None))
+    for name, route in found.items():
+        assert (route.rule, route.matrices) == (told[name].rule, told[name].matrices), name
 
 
 def test_names_ignore_the_compile_wrapper():

@@ -85,6 +85,21 @@ def test_options_and_rules_of_the_user_win(tmp_path):
     assert_follows(reference, model, start, gradients)
 
 
+@pytest.mark.parametrize("per_head", [False, True])
+def test_rules_may_be_a_function(tmp_path, per_head):
+    model, gradients = tiny.build("phi3"), Gradients()
+    start, args = tiny.weights(model), tiny.arguments(tmp_path, learning_rate=0.02)
+
+    def rules(name, _):
+        return "adamw" if "down_proj" in name else None
+
+    tiny.trainer(model, args, tiny.examples(4), gradients, rules=rules, per_head=per_head).train()
+    expected = phi3_rules(model) | {"model.layers.0.mlp.down_proj.weight": oracle.Rule("adamw")}
+    if per_head:
+        expected["model.layers.0.self_attn.qkv_proj.weight"] = oracle.Rule(split=8)
+    assert_follows(oracle.Oracle(start, expected, 0.02), model, start, gradients)
+
+
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_oss", "bert", "t5", "vit", "resnet"])
 def test_decays_exactly_what_trainer_would(tmp_path, architecture):
     args = tiny.arguments(tmp_path, learning_rate=0.5, weight_decay=0.5)
@@ -134,3 +149,7 @@ def test_bad_input(tmp_path):
         tiny.trainer(model, args, None, rules={"*.wq.weight": "adamw"}).create_optimizer()
     with pytest.raises(ValueError, match="rules"):
         tiny.trainer(model, args, None, rules=["*.q_proj.weight"]).create_optimizer()
+    trainer = tiny.trainer(model, args, None)
+    model._tp_size = 2  # With plain tensors, as older releases of Transformers shard.
+    with pytest.raises(ValueError, match="tensor-parallel shards as plain tensors"):
+        trainer.create_optimizer()
