@@ -6,6 +6,7 @@ from muon_torch.api import explain, orthogonalize
 from muon_torch.attention import max_attention_logits
 from muon_torch.distributed.clip import clip_grad_norm_
 from muon_torch.optimizer import Muon
+from muon_torch.saved import saved_rules
 
 __all__ = [
     "Attention",
@@ -16,4 +17,5 @@ __all__ = [
     "explain",
     "max_attention_logits",
     "orthogonalize",
+    "saved_rules",
 ]

@@ -1,20 +1,14 @@
-"""The groups of a `state_dict`: what is written beside torch's keys, and which routes they fit.
+"""The `state_dict`: what is saved beside torch's own, and the checks before one is loaded."""
 
-A `state_dict` does not say how a weight was split or whether it decayed. So where the first release
-routed a model differently, we save `skipped_steps` as a float, and an int there is from that
-release. A key of its own would not do: `torch.distributed.checkpoint` refuses a checkpoint that
-lacks one of our keys, and trainers drop the keys that they do not know.
-"""
-
-import collections
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from muon_core.errors import state_misfit
-from muon_core.options import Options
-from muon_core.routing import Route
-from muon_torch import state
+from muon_core.options import DEFAULTS, OPTION_NAMES, Options
+from muon_core.routing import Route, Router
+from muon_core.variants import VARIANTS
+from muon_torch import migrations, record, state
 from muon_torch.engine import binding
 from muon_torch.params.groups import Group
 from muon_torch.params.keys import HalfName
@@ -23,6 +17,15 @@ Halves = Sequence[tuple[Group, list[Route]]]
 
 # A function cannot be stored, so loading keeps the optimizer's own.
 _FUNCTION = "a function"
+# A group has a key for these only while they are on.
+_OPTIONAL = tuple(name for name in OPTION_NAMES if name not in DEFAULTS.stored())
+_KEYWORD_OF_SLOT = {"master": "master_weights"} | {
+    slot: variant.keyword for variant in VARIANTS for slot in variant.slots + variant.neuron_slots
+}
+_ON_PURPOSE = (
+    "To change the run on purpose, load the saved 'state' with the 'param_groups' of this "
+    "optimizer's own state_dict()."
+)
 
 
 class Arrangement(NamedTuple):
@@ -32,17 +35,34 @@ class Arrangement(NamedTuple):
     routes: list[list[Route]]
 
 
-def packed(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns torch's `state_dict` as we save it.
+class Resumed(NamedTuple):
+    """The groups and routes with which a saved run goes on.
 
-    Like a module's, it has `_metadata`. That lists each parameter's keys, so that a missing entry
-    can be told from a parameter that never had any.
+    Attributes:
+        groups: The saved groups, with their options complete.
+        routes: The routes of each group.
+        keys: For each of those, the keys of the state that was saved, where that is known.
     """
-    groups = [_to_saved(group) for group in saved["param_groups"]]
-    made: Any = collections.OrderedDict(saved, param_groups=groups)
-    keys = (key for group in groups for key in group["params"] if key in saved["state"])
-    made._metadata = {"keys": {key: [*state.ours(saved["state"][key])] for key in keys}}
-    return made
+
+    groups: list[Group]
+    routes: list[list[Route]]
+    keys: list[Sequence[str]]
+
+
+def packed(group: Group, routes: Sequence[Route], entries: Mapping[Any, Any]) -> Group:
+    """Returns one of torch's packed groups as it is saved. `entries` has its parameters' state."""
+    group = dict(group)
+    if callable(group.get("scaling")):
+        group["scaling"] = _FUNCTION
+    if isinstance(group.get("name"), HalfName):
+        group["name"] = str(group["name"])
+    if record.KEY in group:  # A drop-in's groups have their original's keys, and no others.
+        held = [[*state.ours(entries.get(key, {}))] for key in group["params"]]
+        held = held if len(held) == len(routes) else [[]] * len(routes)  # Flat tensors.
+        params = {r.param.name: record.Entry.of(r, x) for r, x in zip(routes, held, strict=True)}
+        options = {name: group[name] for name in _OPTIONAL if name in group}
+        group[record.KEY] = record.Record(group[record.KEY], options, params).encode()
+    return group
 
 
 def check_form(saved: Any) -> None:
@@ -59,62 +79,72 @@ def check_form(saved: Any) -> None:
         )
 
 
-def _to_saved(group: Group) -> Group:
-    """Returns one of torch's packed groups as it is saved."""
-    if callable(group.get("scaling")):
-        group = group | {"scaling": _FUNCTION}
-    if isinstance(group.get("name"), HalfName):
-        group = group | {"name": str(group["name"])}
-    return group
+def resumed(saved: Sequence[Group], ours: Arrangement, router: Router) -> Resumed:
+    """Returns the saved run, or raises if it has other groups or a keyword contradicts it."""
+    if problems := state.group_problems(saved, ours.groups):
+        problems.append("if it was routed otherwise, pass rules=muon_torch.saved_rules(checkpoint)")
+        raise state_misfit(problems)
+    if not all(record.KEY in group for group in ours.groups) or len(saved) != len(ours.routes):
+        return Resumed([*saved], ours.routes, [() for routes in ours.routes for _ in routes])
+    if all(isinstance(group.get(record.KEY), str) for group in saved):
+        records = [record.decode(group[record.KEY]) for group in saved]
+    else:
+        records = migrations.records(saved, ours.routes, router)
+
+    run, conflicts = Resumed([], [], []), {}
+    for group, then, now, routes in zip(saved, records, *ours, strict=True):
+        group = migrations.group(then.options | group | {record.KEY: then.skipped_steps})
+        for variant in VARIANTS:
+            if variant.must_agree and variant.is_on(now) and variant.keyword not in group:
+                conflicts[variant.keyword] = f"{variant.keyword} was off"
+        run.groups.append(group)
+        run.routes.append([])
+        for route, entry in zip(routes, then.entries(routes), strict=True):
+            route, differing = record.resumed(route, entry, router) if entry else (route, {})
+            for keyword, value in differing.items():
+                conflicts.setdefault(keyword, f"{keyword} gave {route.param.name!r} {value!r}")
+            run.routes[-1].append(route)
+            run.keys.append(entry.keys if entry else ())
+    if conflicts:
+        raise ValueError(
+            f"Nothing was loaded, because in the saved run {', and '.join(conflicts.values())}. "
+            f"Build the optimizer with the {' and '.join(conflicts)} of that run. {_ON_PURPOSE}"
+        )
+    return run
 
 
 def read(
-    saved: Mapping[str, Any],
-    metadata: Mapping[str, Any],
-    ours: Arrangement,
+    saved: Mapping[Any, Any],
+    run: Resumed,
+    ours: Sequence[Group],
     options_of: Callable[[Group], Options],
 ) -> tuple[list[Group], dict[Any, Any]]:
-    """Returns the groups and the state, ready to use, or raises if anything does not fit."""
-    if problems := state.group_problems(saved["param_groups"], ours.groups):
-        raise state_misfit(problems)
-    groups = [merged(*pair) for pair in zip(saved["param_groups"], ours.groups, strict=True)]
-    options = [*map(options_of, groups)]
-    keys = [key for group in groups for key in group["params"]]
-    members = dict(zip(map(str, keys), binding.members(*ours), strict=True))
-
+    """Returns the groups and the `saved` state, ready to use, or raises at a misfit."""
+    groups = [merged(*pair) for pair in zip(run.groups, ours, strict=True)]
+    options, own = [*map(options_of, groups)], [*map(options_of, ours)]
     # JSON turns the numbers of the parameters into strings.
-    entries = {str(key): entry for key, entry in saved["state"].items() if str(key) in members}
-    others = {key: entry for key, entry in saved["state"].items() if str(key) not in members}
+    keys = [str(key) for group in groups for key in group["params"]]
+    members = dict(zip(keys, binding.members(ours, run.routes), strict=True))
+    entries = {str(key): entry for key, entry in saved.items() if str(key) in members}
+    others = {key: entry for key, entry in saved.items() if str(key) not in members}
+
     strays = (k for k, entry in others.items() if isinstance(entry, Mapping) and state.ours(entry))
     problems = [f"the entry {key!r} belongs to no parameter of its groups" for key in strays]
-    problems += _missing(entries, members, metadata)
-    found = [(entry, members[key]) for key, entry in entries.items() if entry]
-    problems += [p for s, m in found for p in state.problems(s, m.route, options[m.group])]
+    for key, held in zip(keys, run.keys, strict=True) if entries else ():
+        (_, route, group), entry = members[key], entries.get(key)
+        if not isinstance(entry, Mapping | None):
+            problems.append(f"{route.param.name!r} has a {type(entry).__name__} for its state")
+        elif entry or (entry is None and route.param.trainable):  # An empty one asks for a new one.
+            problems += _lost(entry or {}, held, route, options[group], own[group])
+            problems += state.problems(entry or {}, route, options[group])
+            problems += state.value_problems(route.param.name, entry or {})
     if problems:
         raise state_misfit(problems)
+    if not any(run.keys):
+        _point_out_gaps(entries, members)
+    found = [(entry, members[key]) for key, entry in entries.items() if entry]
     placed = {m.param: state.placed(s, m.param, m.route, options[m.group]) for s, m in found}
     return groups, others | placed
-
-
-def _missing(
-    entries: Mapping[str, Any], members: Mapping[str, binding.Member], metadata: Mapping[str, Any]
-) -> list[str]:
-    """Lists what was saved and is gone. An empty entry or state asks for a new one."""
-    if not entries:
-        return []
-    if "keys" not in metadata:  # It may just as well have been frozen then.
-        lacking = [m.route.param for key, m in members.items() if key not in entries]
-        names = [param.name for param in lacking if param.trainable]
-        if names and any("step" in entry for entry in entries.values()):
-            warnings.warn(f"The state has no entry for {names}, which start anew.", stacklevel=2)
-        return []
-    return [
-        f"{members[str(key)].route.param.name!r} has lost its {', '.join(lost)} (set its entry to "
-        "{} to start it anew)"
-        for key, held in metadata["keys"].items()
-        if str(key) in members and (entry := entries.get(str(key))) != {}
-        if (lost := [name for name in held if name not in (entry or ())])
-    ]
 
 
 def merged(saved: Group, ours: Group) -> Group:
@@ -122,8 +152,6 @@ def merged(saved: Group, ours: Group) -> Group:
     kept: dict[str, Any] = {key: ours[key] for key in ours.keys() & {"param_names"}}
     if isinstance(ours.get("name"), HalfName):
         kept["name"] = ours["name"]
-    if "skipped_steps" in saved:
-        kept["skipped_steps"] = int(saved["skipped_steps"])
     if saved.get("scaling") == _FUNCTION:
         if not callable(ours.get("scaling")):
             raise ValueError(
@@ -132,3 +160,26 @@ def merged(saved: Group, ours: Group) -> Group:
             )
         kept["scaling"] = ours["scaling"]
     return ours | saved | kept
+
+
+def _lost(
+    entry: Mapping[str, Any], held: Sequence[str], route: Route, saved: Options, ours: Options
+) -> list[str]:
+    """Lists what was saved and is gone. A distributed checkpoint reads only our own keys."""
+    name, unasked = route.param.name, route.state(saved).keys() - route.state(ours).keys()
+    if entry and (unread := sorted(_KEYWORD_OF_SLOT.keys() & unasked - entry.keys())):
+        keywords = (_KEYWORD_OF_SLOT[slot] for slot in unread)
+        given = ", ".join(f"{keyword}={getattr(saved, keyword)!r}" for keyword in keywords)
+        return [f"{name!r} was loaded without its {', '.join(unread)}: pass {given} to Muon"]
+    needed = {"step", *(state.KEYS[slot] for slot in route.state(saved))}
+    if lost := [key for key in held if key in needed and key not in entry]:
+        return [f"{name!r} has lost its {', '.join(lost)} (set its entry to {{}} to start it anew)"]
+    return []
+
+
+def _point_out_gaps(entries: Mapping[str, Any], members: Mapping[str, binding.Member]) -> None:
+    """Without a record, a parameter that has no entry may just as well have been frozen."""
+    lacking = [member.route.param for key, member in members.items() if key not in entries]
+    names = [param.name for param in lacking if param.trainable]
+    if names and any(entry and "step" in entry for entry in entries.values()):
+        warnings.warn(f"The state has no entry for {names}, which start anew.", stacklevel=2)

@@ -6,7 +6,6 @@ Their groups hold the originals' keys and no others, so schedulers and checkpoin
 import copy
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,8 +18,9 @@ from muon_core.matrix import Matrix, View
 from muon_core.options import OPTION_NAMES, Options, check_flag, check_number
 from muon_core.routing import ADAMW, MUON, OUT_IN, Param, Route
 from muon_core.scalings import Scaling, scale
-from muon_torch import optimizer
+from muon_torch import checkpoints, optimizer
 from muon_torch.checkpoints import Arrangement
+from muon_torch.engine import Engine
 from muon_torch.params import groups, layers
 from muon_torch.params.groups import Group
 from muon_torch.params.shard import Settings
@@ -28,6 +28,7 @@ from muon_torch.params.shard import Settings
 __all__ = ["Muon", "MuonWithAuxAdam", "SingleDeviceMuonWithAuxAdam"]
 
 _EPS = 1e-7
+_NEAREST = {"stochastic_rounding": False}  # As the originals round.
 _AUX_DEFAULTS: dict[bool, Group] = {
     True: {"lr": 0.02, "momentum": 0.95, "weight_decay": 0},
     False: {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-10, "weight_decay": 0},
@@ -37,8 +38,8 @@ _AUX_DEFAULTS: dict[bool, Group] = {
 class _DropIn(optimizer.Muon):
     """Keeps groups as torch does. A subclass gives `_view` and `_options`."""
 
-    _KEPT = (*optimizer.Muon._KEPT, "_ns_dtype")  # type: ignore[assignment]
-    _ns_dtype: str | None = None
+    # The groups say all that there is to know of the routes, which `_catch_up` makes anew.
+    _KEPT = (*(name for name in optimizer.Muon._KEPT if name != "_routes"), "_ns_dtype")
 
     def __init__(
         self, params: Iterable[Any], defaults: Group, process_group: Any, ns_dtype: Any
@@ -48,6 +49,11 @@ class _DropIn(optimizer.Muon):
         self.defaults = defaults
         for group in groups.as_groups(params):
             self.add_param_group(group)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__(fields)
+        vars(self).setdefault("_routes", [])
+        self._catch_up()
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group in the original's spelling."""
@@ -73,8 +79,9 @@ class _DropIn(optimizer.Muon):
                 seen.add(param)
 
     def _step_again(self, param: torch.Tensor, group: Group) -> None:
-        alone = copy.copy(self)  # It shares our state.
-        alone._engine, alone._routes = copy.deepcopy(self._engine), []
+        alone = copy.copy(self)
+        alone._engine, alone._routes = Engine(*self._engine.replicas), []
+        alone.state, alone._has_begun = self.state, True
         alone.param_groups = [{k: v for k, v in group.items() if k != "param_names"}]
         alone.param_groups[0]["params"] = [param]
         alone._run({"max_logits": None})
@@ -179,7 +186,7 @@ class Muon(_DropIn):
 
     def _options(self, group: Group) -> Options:
         check_choice("adjust_lr_fn", group["adjust_lr_fn"], (None, "original", "match_rms_adamw"))
-        return groups.options(group | {"scaling": group["adjust_lr_fn"] or "original"})
+        return groups.options(group | _NEAREST | {"scaling": group["adjust_lr_fn"] or "original"})
 
 
 class _ScaledByLastAxes(View):
@@ -219,7 +226,7 @@ class _WithAuxAdam(_DropIn):
             if not (isinstance(betas, tuple | list) and len(betas) == 2):
                 raise bad_value("betas", betas, "a pair of numbers")
             options = {"adam_b1": betas[0], "adam_b2": betas[1], "adam_eps": group["eps"]}
-        return groups.options(options | {"weight_decay": group["weight_decay"]})
+        return groups.options(options | _NEAREST | {"weight_decay": group["weight_decay"]})
 
     def _settings(self, triton_works: bool) -> list[Settings]:
         # Like Optax, the original adds its epsilon to the norm.
@@ -264,18 +271,18 @@ class MuonWithAuxAdam(_WithAuxAdam):
         super().__init__(param_groups, {}, process_group, ns_dtype)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a state, and warns if it is only one rank's part of the original's."""
-        super().load_state_dict(state_dict)
+        """Loads a state, unless it is only one rank's part of the original's."""
+        checkpoints.check_form(state_dict)
         saved = state_dict["state"]
-        keys = [k for g in state_dict["param_groups"] if g["use_muon"] for k in g["params"]]
-        is_the_originals = any(not torch.is_tensor(s.get("step")) for s in saved.values())
+        keys = [k for g in state_dict["param_groups"] if g.get("use_muon") for k in g["params"]]
+        is_the_originals = any(s and not torch.is_tensor(s.get("step")) for s in saved.values())
         if is_the_originals and (missing := sum(key not in saved for key in keys)):
-            warnings.warn(
-                f"The state lacks the momentum of {missing} of {len(keys)} Muon parameters, which "
-                "starts again from zero. Each rank of muon-optimizer saves only its own part: "
-                "merge the 'state' dicts of all ranks, and load that on every rank.",
-                stacklevel=2,
+            raise ValueError(
+                f"The state lacks the momentum of {missing} of {len(keys)} Muon parameters. Each "
+                "rank of muon-optimizer saves only its own part: merge the 'state' dicts of all "
+                "ranks, and load that on every rank. To start one anew, set its entry to {}."
             )
+        super().load_state_dict(state_dict)
 
 
 def _refuse(group: Group, keys: set[str], what: str) -> None:

@@ -1,5 +1,6 @@
 """The optimizer class: torch's conventions around the engine."""
 
+import copy
 import functools
 import warnings
 import weakref
@@ -7,13 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from muon_core.arithmetic.diagnostics import NOT_MEASURED
 from muon_core.backends import wants_check
 from muon_core.coefficients import Coefficients
-from muon_core.errors import bad_value, explains_unknown_options
+from muon_core.errors import explains_unknown_options
 from muon_core.options import (
     DEFAULTS,
     OPTION_NAMES,
@@ -25,11 +25,13 @@ from muon_core.qk_clip import MaxLogits, QKClip, find_layers
 from muon_core.routing import Route, Router, Rules, warning_for
 from muon_core.routing.router import NO_MATRIX
 from muon_core.scalings import Scaling
-from muon_torch import devices, first_use, flat, private
-from muon_torch.checkpoints import Arrangement
+from muon_torch import devices, first_use, flat, migrations, pickling, record
 from muon_torch.engine import Engine, Request, capture
+from muon_torch.engine.replicas import Replicas
 from muon_torch.grouped import GroupedOptimizer
-from muon_torch.params import groups, layers, owners
+from muon_torch.params import groups
+from muon_torch.params.keys import HalfName
+from muon_torch.params.rates import SharedRate
 from muon_torch.params.shard import Settings
 from muon_torch.step import Step
 
@@ -63,7 +65,7 @@ class Muon(GroupedOptimizer):
         ns_dtype: The type of the products; None is float32 on CPU, float16 on GPU and bfloat16 on
             TPU, or float64 for float64 parameters.
         ns_method: "auto", "standard" or "gram".
-        momentum_dtype: The type of the momentum, or "int8"; None is float32 or float64.
+        momentum_dtype: "bfloat16", "int8", or None for float32 or float64.
         adam_lr: AdamW's rate; None is `lr`.
         adam_b1: The decay of AdamW's first moment.
         adam_b2: The decay of AdamW's second moment.
@@ -83,10 +85,11 @@ class Muon(GroupedOptimizer):
         skip_nonfinite: Whether all ranks skip a step that has an infinite or NaN gradient.
         reproducible: Whether to make the matrices equal bit for bit across twins and meshes.
         share_replicas: Whether replicas divide the matrices among them.
-        process_group: The ranks on which plain tensors are replicas; None is a DDP module's group.
+        process_group: The ranks on which plain tensors are replicas, with equal gradients. None is
+            the group of `params` if that is a DDP module; otherwise each rank works alone.
         bucket_bytes: How much a rank receives at most in one exchange, or else one matrix.
         ns_kernel: "plain", "triton", or "auto" for Triton wherever it passes a check. None is
-            "plain".
+            "auto".
         capturable: Whether to keep the rates on the device, so that a CUDA graph can replay the
             step under a scheduler.
         lr_scale: Globs over names, each with a factor for the learning rate.
@@ -96,8 +99,8 @@ class Muon(GroupedOptimizer):
         hyperball: Whether each matrix keeps its first norm, in place of scaling and decay (MuonH).
         adam_dtype: The type of AdamW's moments: "bfloat16", or None for float32 or float64.
         wire_dtype: "int8" to exchange matrices at one byte an entry; None is the products' type.
-        stochastic_rounding: Whether bfloat16 weights are rounded at random, so that small steps
-            count.
+        stochastic_rounding: Whether half-precision weights are rounded at random, so that small
+            steps count on average. None is yes, unless they have master copies.
         offload_state: Whether the state lives in pinned host memory.
         diagnostics: Whether to measure each step, for `diagnostics`.
 
@@ -109,19 +112,10 @@ class Muon(GroupedOptimizer):
     """
 
     # What a copy needs beside the attributes that torch keeps.
-    _KEPT = (
-        "qk_clip",
-        "_router",
-        "_routes",
-        "_frozen",
-        "_engine",
-        "_bucket_bytes",
-        "_kernel",
-        "_shared_rates",
-        "_capturable",
-        "_ungrouped",
+    _KEPT: tuple[str, ...] = (
+        *("qk_clip", "_router", "_routes", "_frozen", "_bucket_bytes", "_kernel"),
+        *("_capturable", "_ungrouped"),
     )
-    _has_checked_frozen = False
 
     @explains_unknown_options
     def __init__(
@@ -167,7 +161,7 @@ class Muon(GroupedOptimizer):
         hyperball: bool = DEFAULTS.hyperball,
         adam_dtype: Any = DEFAULTS.adam_dtype,
         wire_dtype: Any = DEFAULTS.wire_dtype,
-        stochastic_rounding: bool = DEFAULTS.stochastic_rounding,
+        stochastic_rounding: bool | None = DEFAULTS.stochastic_rounding,
         offload_state: bool = DEFAULTS.offload_state,
         diagnostics: bool = DEFAULTS.diagnostics,
     ) -> None:
@@ -182,7 +176,7 @@ class Muon(GroupedOptimizer):
         self._ungrouped = tuple((k, defaults.pop(k)) for k in groups.UNGROUPED if k in defaults)
         self.qk_clip, self._capturable = qk_clip, capturable
         self._kernel, self._bucket_bytes = ns_kernel, check_count("bucket_bytes", bucket_bytes)
-        self._engine = Engine(*_replicas(params, process_group))
+        self._engine = Engine(*Replicas.of(params, process_group))
         self._router = Router.of(rules, no_decay, strict_rules, lr_scale, weight_decay_scale)
         self._routes: list[list[Route]] = []
         self._frozen: dict[torch.Tensor, Route] = {}
@@ -203,6 +197,12 @@ class Muon(GroupedOptimizer):
     def skipped_steps(self) -> int:
         """The number of steps that `skip_nonfinite` has skipped."""
         return self.param_groups[0].get("skipped_steps", 0)
+
+    @property
+    def backend(self) -> str:
+        """What the latest step ran on: "plain", "triton", or "exact" for `reproducible=True`."""
+        works = self._engine.triton_works or self._flat.triton_works
+        return self._options(self.param_groups[0]).backend(self._kernel, works).name
 
     def diagnostics(self) -> dict[str, dict[str, torch.Tensor]]:
         """Returns the figures of each Muon parameter's latest step, with `diagnostics=True`.
@@ -239,30 +239,43 @@ class Muon(GroupedOptimizer):
 
     def _run(self, inputs: dict[str, Any]) -> None:
         if (step := self._prepare(inputs)) is not None:
+            self._has_begun = True
             step.run()
 
-    def _stepping(self) -> Arrangement:
-        """Returns the groups that a step works on."""
-        return Arrangement(self._whole.groups(self.param_groups), self._routes)
-
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in self._KEPT}
-
-    def _check_frozen_gradients(self) -> None:
-        """Warns, after the first backward pass, if a loss scale may be left in them."""
-        if self._has_checked_frozen:
-            return
-        names = [
-            route.param.name for param, route in self._frozen.items() if param.grad is not None
+        """Returns plain data. A process group cannot be stored, so a loaded copy works alone."""
+        self._catch_up()
+        fields = super().__getstate__()
+        names = [group.get("name") for group in self.param_groups]
+        halves = {i: name.rule for i, name in enumerate(names) if isinstance(name, HalfName)}
+        fields["param_groups"] = [
+            {**group, "name": str(group["name"])} if index in halves else group
+            for index, group in enumerate(self.param_groups)
         ]
-        self._has_checked_frozen = bool(names or self.state)
-        if names and any(scaler.is_enabled() for scaler in owners.alive(torch.amp.GradScaler)):
-            warnings.warn(
-                f"{names[0]!r} has the rule 'frozen' and a gradient. GradScaler.unscale_ does not "
-                "reach that, so a clip over the whole model sees it times the loss scale. Call "
-                "requires_grad_(False) on it, unless another optimizer trains it.",
-                stacklevel=2,
-            )
+        return fields | {
+            "version": record.VERSION,
+            "kept": pickling.to_plain({name: getattr(self, name) for name in self._KEPT}),
+            "half_names": halves,
+            "shared_rates": [*map(vars, self._shared_rates)],
+        }
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "version" in fields:
+            kept = pickling.from_plain(fields["kept"]) | {"_engine": Engine(*Replicas())}
+            kept["_shared_rates"] = tuple(map(SharedRate.of, fields["shared_rates"]))
+            for index, rule in fields["half_names"].items():
+                group = fields["param_groups"][index]
+                group["name"] = HalfName(group["name"], rule)
+            fields = kept | {name: fields[name] for name in ("defaults", "state", "param_groups")}
+        elif "_engine" in fields:
+            fields = migrations.pickled(fields)
+        super().__setstate__(fields)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Muon":
+        made = memo[id(self)] = type(self).__new__(type(self))
+        made.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        made._engine = Engine(*self._engine.replicas)
+        return made
 
     def _settings(self, triton_works: bool) -> list[Settings]:
         for param, route in self._frozen.items():
@@ -271,11 +284,12 @@ class Muon(GroupedOptimizer):
                     f"{route.param.name!r} was not trainable when the optimizer was built, and its "
                     "matrices are not known. Give it a rule, and build the optimizer again."
                 )
+        self._watch.check([x for group in self.param_groups for x in group["params"]], self._frozen)
         settings = []
         for index, group in enumerate(self.param_groups):
             options = self._options(group)
             variants = options.variants(self._kernel, self.qk_clip)
-            rate = check_number("lr", group["lr"])
+            rate = check_number("lr", groups.scheduled(group["lr"]))
             settings.append(
                 Settings(
                     index, rate, options, options.iteration(self._kernel, triton_works), variants
@@ -285,7 +299,9 @@ class Muon(GroupedOptimizer):
 
     def _prepare(self, inputs: dict[str, Any]) -> Step | flat.FlatStep | None:
         self._catch_up()
-        self._check_frozen_gradients()
+        self._drop_stale_state()
+        if self._flat.is_start_up(self._routes, self.state):
+            return None
         request = Request(
             *self._stepping(),
             self._whole.state(self.state),
@@ -300,22 +316,10 @@ class Muon(GroupedOptimizer):
         if self._flat.applies(self.param_groups):
             return self._flat.prepare(request, self._shared_rates)
         with devices.made_current(request.device):
-            is_probe = self._engine.is_probe(request)
             capturing = devices.is_capturing(request.device)
-            for rate in () if is_probe else self._shared_rates:
+            for rate in self._shared_rates:
                 if not (capturing and rate.is_on_host):
                     rate.follow(self.param_groups)
             if self._capturable and not capturing:
                 self._engine.rates.place(self.param_groups)
-            return self._engine.prepare(request, is_probe)
-
-
-def _replicas(params: Any, process_group: Any) -> tuple[Any, frozenset[str]]:
-    """Returns the group in which plain tensors are replicas, and the names of any that are not."""
-    if not (process_group is None or isinstance(process_group, dist.ProcessGroup)):
-        raise bad_value("process_group", process_group, "a process group that has this rank")
-    module = private.uncompiled(params)
-    if not isinstance(module, nn.parallel.DistributedDataParallel):
-        return process_group, frozenset()
-    ignored = frozenset(map(layers.clean_name, module.parameters_to_ignore))
-    return process_group or module.process_group, ignored
+            return self._engine.prepare(request)

@@ -1,6 +1,8 @@
 """The optimizer state: how it is made, checked and loaded."""
 
 import copy
+import math
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -11,7 +13,7 @@ from muon_core.errors import compare_state
 from muon_core.options import Options, dtype_name
 from muon_core.routing import Route
 from muon_core.variants import NEURON_SLOTS, SLOTS
-from muon_torch import offload
+from muon_torch import offload, private
 from muon_torch.params import layers
 from muon_torch.params.layout import Meshes, is_here
 
@@ -25,6 +27,7 @@ KEYS = {
     **{slot: slot for slot in ("master", *SLOTS)},
 }
 _SLOTS = {key: slot for slot, key in KEYS.items()}
+_NEVER_NEGATIVE = ("exp_avg_sq", "normuon", "momentum_scale", "radius")
 
 
 def fill(state: State, param: torch.Tensor, route: Route, options: Options) -> None:
@@ -83,6 +86,35 @@ def problems(state: Mapping[str, Any], route: Route, options: Options) -> list[s
     return listed
 
 
+def value_problems(name: str, state: Mapping[str, Any]) -> list[str]:
+    """Lists the values of a loaded state that would turn the weights into NaN."""
+    listed = []
+    step = state.get("step", 0)
+    if torch.is_tensor(step) and step.numel() == 1:
+        step = step.item() if private.has_values(step) else 0
+    if not (isinstance(step, numbers.Real) and 0 <= float(step) < math.inf):
+        listed.append(f"{name!r} has the step {step!r}, which is no count")
+    for key in _NEVER_NEGATIVE:
+        x = state.get(key)
+        x = x.to_local() if isinstance(x, DTensor) else x
+        if torch.is_tensor(x) and private.has_values(x) and (x < 0).any():
+            listed.append(f"{name!r} has negative entries in its {key}")
+    return listed
+
+
+def is_blank(state: Mapping[str, Any]) -> bool:
+    """Says whether a parameter's state has yet to see a step."""
+    step = torch.as_tensor(state.get("step", 0))
+    return not (private.has_values(step) and step.any())
+
+
+def fits(state: Mapping[str, Any], param: torch.Tensor, route: Route, options: Options) -> bool:
+    """Says whether `fill` can make a state ready for `param`."""
+    arrays = [x for key, x in ours(state).items() if key not in ("step", *NEURON_SLOTS)]
+    is_alike = all(same_sharding(x, param) and x.is_meta == param.is_meta for x in arrays)
+    return is_alike and not problems(state, route, options)
+
+
 def group_problems(
     saved: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]]
 ) -> list[str]:
@@ -115,7 +147,9 @@ def placed(saved: Mapping[str, Any], param: torch.Tensor, route: Route, options:
     state = {}
     for key, value in saved.items():
         if key == "step":
-            state[key] = torch.as_tensor(value).to(param.device, torch.float32, copy=True)
+            state[key] = (
+                torch.as_tensor(value).reshape(()).to(param.device, torch.float32, copy=True)
+            )
         elif key not in _SLOTS:
             is_like = torch.is_tensor(value) and value.shape == param.shape
             name = route.param.name

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,10 +63,10 @@ class Request:
 class Engine:
     """Keeps the binding and the plan from step to step, for as long as they hold."""
 
-    def __init__(self, process_group: Any, unshared: Collection[str]) -> None:
-        """Plain tensors are replicas within `process_group`, except those named in `unshared`."""
-        self.process_group, self._unshared = process_group, unshared
-        self._found = replicas.Replicas()
+    def __init__(self, process_group: Any, unshared: Any, wrapper: Any = None) -> None:
+        """Takes the fields of `replicas.Replicas`."""
+        self.replicas = replicas.Replicas(process_group, unshared, wrapper)
+        self._has_compared = False
         self._meshes: Meshes | None = None
         self._sync_groups: list[agreement.SyncGroup] = []
         self._signature: Any = None
@@ -74,51 +74,41 @@ class Engine:
         self.hooks: list[Hooks] = []
         self._plan: tuple[Any, list[plan.ExchangeGroup | plan.LocalGroup]] | None = None
         self._forms: Mapping[int, int] = {}
-        self._triton_works = False
+        self.triton_works = False
         self._triton_vote = triton_vote.Vote()
         self._warned: set[str] = set()
         self.rates = capture.DeviceRates()
 
-    def __reduce__(self) -> Any:
-        return Engine, (self.process_group, self._unshared)
-
-    def __deepcopy__(self, _: Any) -> "Engine":
-        return Engine(self.process_group, self._unshared)
+    @property
+    def process_group(self) -> Any:
+        """The ranks that step together on replicas of the plain tensors, or None."""
+        return None if self.replicas.may_leave else self.replicas.group
 
     def forget(self) -> None:
         """Has the next step bind afresh, after a change of routes."""
         self._signature = None
 
-    def is_probe(self, request: Request) -> bool:
-        """Says whether, on the ranks of our meshes, this step is only a checkpoint's probe."""
-        return skipping.is_probe(request.groups, request.state, lambda: self._connect(request)[2])
-
-    def prepare(self, request: Request, is_probe: bool) -> Step | None:
-        """Returns the step, or None if it is a probe or is skipped for a non-finite gradient.
+    def prepare(self, request: Request) -> Step | None:
+        """Returns the step, or None if it is skipped for a non-finite gradient.
 
         Raises:
             ValueError: On every rank, with no weight or state changed.
         """
-        skips = any(group.get("skip_nonfinite") for group in request.groups)
-        if is_probe and not (skips and skipping.may_have_stages(self._connect(request)[2])):
-            members = binding.members(request.groups, request.routes)
-            _fill_state(request, members, request.settings(self._triton_works))
-            return None
-
+        if self._meshes and self._meshes.group is not self.process_group:
+            self._meshes, self._signature, self._sync_groups = None, None, []
         capturing = devices.is_capturing(request.device)
-        if self.process_group is None and not capturing:
-            self._find_replicas(request)
         settings, stepping = self._for_capture(request) if capturing else self._agree(request)
         members, layouts = self._binding.members, self._binding.layouts
         shards = {i: self._shard(request, settings, i) for i in stepping}
-        if skips:
-            nonfinite, is_real = skipping.ask_all_stages(
-                [*shards.values()], is_probe, request.device
-            )
-            for group in request.groups if nonfinite else ():
+        skips = any(group.get("skip_nonfinite") for group in request.groups)
+        if skips and skipping.any_nonfinite([*shards.values()], request.device):
+            for group in request.groups:
                 group["skipped_steps"] = group.get("skipped_steps", 0) + 1
-            if nonfinite or not is_real:
-                return None
+            return None
+        if self._sync_groups and not self._has_compared:
+            error = replicas.difference([x for x in shards.values() if x.route.rule == MUON])
+            agreement.agree(self._sync_groups, lambda _: [], error)
+            self._has_compared = True
 
         idle = {}
         for hooks in self.hooks:
@@ -143,16 +133,10 @@ class Engine:
         parts = muon, sent, adamw, [*idle.values()], self._plan[1], self.hooks
         return Step(*parts, request.bucket_bytes)
 
-    def _find_replicas(self, request: Request) -> None:
-        before = self._found.group
-        self._found.update(request.groups, request.routes, self._warn_once)
-        if self._found.group is not before:
-            self._meshes, self._signature, self._sync_groups = None, None, []
-
     def _agree(self, request: Request) -> tuple[list[Settings], list[int]]:
         """Returns the groups' options and the members that step, as all ranks see them."""
         try:
-            settings = request.settings(self._triton_works)
+            settings = request.settings(self.triton_works)
             ready = self._signature == _signature(request, settings)
             gradients = self._read(request) if ready else agreement.Gradients()
         except ValueError:  # `_bind` meets it again, and tells the other ranks.
@@ -191,7 +175,7 @@ class Engine:
 
     def _for_capture(self, request: Request) -> tuple[list[Settings], list[int]]:
         """Is `_agree` for a CUDA graph. A replay cannot react to flags, so none are sent."""
-        settings = request.settings(self._triton_works)
+        settings = request.settings(self.triton_works)
         if self._signature != _signature(request, settings):
             raise ValueError(capture.NOT_WARM)
         members, layouts = self._binding.members, self._binding.layouts
@@ -232,16 +216,16 @@ class Engine:
 
     def _connect(self, request: Request) -> tuple[Meshes, list[bool], list[agreement.SyncGroup]]:
         """Returns the meshes, which plain tensors are replicas, and the ranks to agree with."""
-        meshes = self._meshes = self._meshes or Meshes(self.process_group or self._found.group)
+        meshes = self._meshes = self._meshes or Meshes(self.process_group)
         params = [param for group in request.groups for param in group["params"]]
         names = [route.param.name for routes in request.routes for route in routes]
         names = (names + [""] * len(params))[: len(params)]  # `members` reports a mismatch.
-        shared = [name not in self._unshared and name not in self._found.unshared for name in names]
+        shared = [name not in self.replicas.unshared for name in names]
         return meshes, shared, agreement.sync_groups(params, meshes, shared)
 
     def _bind(self, request: Request) -> list[Settings]:
         """Binds for the plain back end first, so that ranks vote only once they agree to."""
-        self._triton_works = False
+        self.triton_works = False
         settings = self._bind_once(request)
         if request.check_triton and self._triton_vote.passes(
             request.check_triton,
@@ -249,19 +233,20 @@ class Engine:
             self._sync_groups,
             self._warn_once,
         ):
-            self._triton_works = True
+            self.triton_works = True
             settings = self._bind_once(request)
         return settings
 
     def _bind_once(self, request: Request) -> list[Settings]:
         """Looks at everything afresh, has the ranks compare what they see, and makes the state."""
         self._signature, self._plan, self._sync_groups = None, None, []
+        self._has_compared = False
         meshes, shared, sync_groups = self._connect(request)
 
         error, settings = None, []
         try:
             members = binding.members(request.groups, request.routes)
-            settings = request.settings(self._triton_works)
+            settings = request.settings(self.triton_works)
             self._binding = binding.Binding(members, settings, meshes, shared)
             _check_state(request, members, settings)
             enabled = [v for v in VARIANTS if any(v in s.variants for s in settings)]
@@ -289,8 +274,7 @@ class Engine:
             )
             routes[name] = member.route
             places[name] = member.param.device, tuple(dict.fromkeys(filter(None, grids)))
-        is_told = self.process_group or self._found.group
-        untold = not is_told and dist.is_initialized() and dist.get_world_size() > 1
+        untold = not self.process_group and dist.is_initialized() and dist.get_world_size() > 1
         return Model(routes, places, untold, request.clip, request.strict, self._warn_once)
 
     def _warn_once(self, message: str) -> None:

@@ -1,109 +1,90 @@
-"""Finds the ranks on which plain tensors are replicas, when nobody has told the optimizer.
-
-A `DistributedDataParallel` around the parameters names the candidates. It proves nothing, since its
-ranks can be made to drift apart at any time. So they compare their gradients in every step.
-"""
+"""The ranks on which plain tensors are replicas, and the check that their gradients agree."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
-from muon_core.routing import MUON, Route
-from muon_torch import devices, private
-from muon_torch.params import layers, owners
+from muon_core.errors import bad_value
+from muon_core.grouping import positions_by
+from muon_torch import private
+from muon_torch.params import layers
+from muon_torch.params.shard import ParamShard
 
-Groups = Sequence[dict[str, Any]]
-Routes = Sequence[Sequence[Route]]
-
-UNTOLD = (
-    "Muon cannot tell whether other ranks hold the same parameters, so this rank orthogonalizes "
-    "all of them. If they are replicas, pass their process_group to divide the work. If not, pass "
-    "share_replicas=False."
-)
+_SAMPLE = 256
+# Ranks that repeat a backward pass, as under tensor parallelism, may round it differently.
+_TOLERANCE = 0.05
 
 
-class Replicas:
-    """Looks for the wrapper in the first step, and gives up on it once its ranks differ.
+class Replicas(NamedTuple):
+    """What the optimizer was told of its plain tensors.
 
     Attributes:
-        group: The ranks that are known to hold replicas, or None.
-        unshared: The names of the parameters that the wrapper leaves out.
+        group: The ranks on which they are replicas, or None.
+        unshared: The names of any that are not.
+        wrapper: The DDP module that said so.
     """
 
-    def __init__(self) -> None:
-        self.group: Any = None
-        self.unshared: frozenset[str] = frozenset()
-        self._wrapper: weakref.ref[DistributedDataParallel] | None = None
-        self._has_looked = False
+    group: Any = None
+    unshared: frozenset[str] = frozenset()
+    wrapper: weakref.ref[nn.Module] | None = None
 
-    def update(self, groups: Groups, routes: Routes, warn: Callable[[str], None]) -> None:
-        """Brings `group` up to date, in a collective of its ranks."""
-        if not self._has_looked:
-            self._has_looked = True
-            self._look(groups, routes, warn)
-        if self.group is None:
-            return
-        wrapper = self._wrapper() if self._wrapper else None
-        pairs = _pairs(groups, routes)
-        shared = [x for x, r in pairs if r.rule == MUON and r.param.name not in self.unshared]
-        is_joining = wrapper is not None and private.is_joining(wrapper)
-        if is_joining or not _have_equal_gradients(shared, self.group):
-            self.group = None
+    @classmethod
+    def of(cls, params: Any, process_group: Any) -> "Replicas":
+        """Reads the arguments of `Muon`."""
+        if not (process_group is None or isinstance(process_group, dist.ProcessGroup)):
+            raise bad_value("process_group", process_group, "a process group that has this rank")
+        module = private.uncompiled(params)
+        if not isinstance(module, nn.parallel.DistributedDataParallel):
+            return cls(process_group)
+        ignored = frozenset(map(layers.clean_name, module.parameters_to_ignore))
+        return cls(process_group or module.process_group, ignored, weakref.ref(module))
 
-    def _look(self, groups: Groups, routes: Routes, warn: Callable[[str], None]) -> None:
-        pairs = _pairs(groups, routes)
-        is_wanted = any(group.get("share_replicas") for group in groups)
-        is_plain = not any(isinstance(param, DTensor) for param, _ in pairs)
-        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if not (is_wanted and is_plain and has_peers and any(r.rule == MUON for _, r in pairs)):
-            return
-
-        ours = {param for param, _ in pairs}
-        found = [x for x in owners.alive(DistributedDataParallel) if ours <= set(x.parameters())]
-        # `ZeroRedundancyOptimizer` gives each rank other tensors, with no names. Some get none.
-        is_part = any(x.requires_grad and x not in ours for w in found for x in w.parameters())
-        is_bare = any(layers.is_bare(r.param.name) or r.param.facts.looked_up for _, r in pairs)
-        if len(found) != 1 or (is_part and is_bare):
-            warn(UNTOLD)
-            return
-
-        (wrapper,) = found
-        named = wrapper.module.named_parameters()
-        ignored = {param for name, param in named if name in wrapper.parameters_to_ignore}
-        shared = [param for param, _ in pairs if param not in ignored]
-        if not private.is_joining(wrapper) and _have_equal_weights(shared, wrapper.process_group):
-            self.unshared = frozenset(route.param.name for x, route in pairs if x in ignored)
-            self.group, self._wrapper = wrapper.process_group, weakref.ref(wrapper)
+    @property
+    def may_leave(self) -> bool:
+        """Whether the wrapper allows uneven inputs, so that some ranks take fewer steps."""
+        wrapper = self.wrapper() if self.wrapper else None
+        return wrapper is not None and private.is_joining(wrapper)
 
 
-def _pairs(groups: Groups, routes: Routes) -> list[tuple[torch.Tensor, Route]]:
-    """Pairs what can be paired. The binding reports groups that no longer fit their routes."""
-    by_group = zip(groups, routes, strict=False)
-    return [pair for group, own in by_group for pair in zip(group["params"], own, strict=False)]
+def difference(shards: Sequence[ParamShard]) -> ValueError | None:
+    """Returns an error if the replicas that divide these matrices have different gradients.
+
+    It takes one small all-reduce for each set of replicas, which the host waits for.
+    """
+    shared = [
+        shard
+        for shard in shards
+        if shard.layout.replica_axes and shard.settings.options.share_replicas
+        if shard.grad.numel() and private.has_values(shard.grad)
+    ]
+    names = []
+    places = ((x.layout.grid, x.layout.replica_axes, x.grad.device) for x in shared)
+    for (grid, axes, _), same in positions_by(places).items():
+        ours = torch.stack([_fingerprint(shared[i].grad) for i in same])
+        extremes = torch.stack([ours, -ours])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group=grid.peers(axes).group)
+        extremes = extremes.cpu().double()
+        spread, size = extremes.sum(0), extremes.abs().amax(0)
+        differ = spread[:, 0] > _TOLERANCE * size[:, 0]
+        differ |= spread[:, 1:].norm(dim=1) > _TOLERANCE * size[:, 1:].norm(dim=1)
+        names += [shared[i].route.param.name for i, x in zip(same, differ, strict=True) if x]
+    if not names:
+        return None
+    return ValueError(
+        f"The replicas of {names[0]!r} have different gradients, so Muon cannot divide the work "
+        "among them. Average the gradients over those ranks before the step, as DDP does. If the "
+        "ranks are meant to differ, as in local SGD, pass share_replicas=False."
+    )
 
 
-def _have_equal_weights(params: Sequence[torch.Tensor], group: Any) -> bool:
-    ours = repr([(x.shape, x.sum(dtype=torch.float32).item()) for x in params])
-    everyones: list[Any] = [None] * dist.get_world_size(group)
-    with devices.made_current(params[0].device if params else torch.device("cpu")):
-        dist.all_gather_object(everyones, ours, group=group)
-    return len(set(everyones)) == 1
-
-
-def _have_equal_gradients(params: Sequence[torch.Tensor], group: Any) -> bool:
-    """Compares their norms, in one small all-reduce that the host waits for."""
-    if not params:
-        return False
-    absent = params[0].new_zeros(1)
-    grads = [absent if x.grad is None or x.grad.is_sparse else x.grad for x in params]
-    wide = torch.float64 if any(x.dtype == torch.float64 for x in grads) else torch.float32
-    norms = private.foreach_norm(grads, 2, dtype=wide)
-    ours = torch.stack([norm.to(absent.device) for norm in norms]).nan_to_num()
-    extremes = torch.stack([ours, -ours])
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group=group)
-    return torch.equal(extremes[0], -extremes[1])
+def _fingerprint(grad: torch.Tensor) -> torch.Tensor:
+    """Returns the mean magnitude, and entries from all over the gradient."""
+    flat = grad.flatten()
+    sample = flat[:: -(-len(flat) // _SAMPLE) | 1].float()
+    size = torch.linalg.vector_norm(flat, 1, dtype=torch.promote_types(flat.dtype, torch.float32))
+    both = torch.cat([size.float().reshape(1) / len(flat), sample])
+    return nn.functional.pad(both, (0, _SAMPLE - len(sample))).nan_to_num(0, 0, 0)

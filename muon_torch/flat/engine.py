@@ -127,7 +127,7 @@ class FlatEngine:
                 adamw.append(shard)
         if any(s.options.skip_nonfinite for s in settings):
             device = plan.work_device(binding.members[0].slice)
-            if skipping.ask_all_stages([*(x.shard for x in muon), *adamw], False, device)[0]:
+            if skipping.any_nonfinite([*(x.shard for x in muon), *adamw], device):
                 for group in request.groups:
                     group["skipped_steps"] = group.get("skipped_steps", 0) + 1
                 return None

@@ -164,6 +164,7 @@ def split(
         adam_lr, adam_decay = group.pop("adam_lr"), group.pop("adam_weight_decay")
         if rule == ADAMW:
             group |= {"lr": group["lr"] if adam_lr is None else adam_lr, "weight_decay": adam_decay}
+            group["eps"] = group["adam_eps"]
         chosen = options(group | (ungrouped or {}))
         for found in halves[rule].values():
             found.state(chosen)  # Raises for what the options cannot cover.
@@ -201,7 +202,14 @@ def options(group: Group) -> Options:
     for name in NUMBERS:
         if torch.is_tensor(found.get(name)):
             found[name] = found[name].tolist()
+    if "weight_decay" in found:
+        found["weight_decay"] = scheduled(found["weight_decay"])
     return Options(**found)
+
+
+def scheduled(value: Any) -> Any:
+    """Returns a rate or a decay, taking for zero what a schedule has rounded to just below it."""
+    return 0.0 if isinstance(value, float) and -1e-12 < value < 0 else value
 
 
 def check_unused_keys(group: Group, defaults: Group, ungrouped: Group) -> None:
@@ -217,6 +225,8 @@ def check_unused_keys(group: Group, defaults: Group, ungrouped: Group) -> None:
                 f"{key}={group[key]!r} has no effect in param_groups. Delete it, and set {instead} "
                 "in the group that has use_muon=False."
             )
+    for key in filter(group.get, ("amsgrad", "maximize")):
+        raise ValueError(unknown_option(key, group[key], ()))
     for key in group.keys() & UNGROUPED:
         if group[key] != ungrouped.get(key, getattr(DEFAULTS, key)):
             raise ValueError(_NOT_FOR_GROUPS.format(key))

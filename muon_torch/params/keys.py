@@ -4,11 +4,14 @@ import collections
 import sys
 from typing import Any
 
+_EPSILONS = "eps", "adam_eps"
+
 
 class ParamGroup(dict[str, Any]):
     """A group that answers for "capturable" without holding that key.
 
     Checkpoint code asks a file for every key that a group holds, and older files lack this one.
+    In AdamW's group, "eps" and "adam_eps" are one option.
     """
 
     capturable = False
@@ -17,6 +20,19 @@ class ParamGroup(dict[str, Any]):
         if key != "capturable":
             raise KeyError(key)
         return self.capturable
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        is_adams = key in _EPSILONS and self.get("use_muon") is False
+        super().update(dict.fromkeys(_EPSILONS if is_adams else (key,), value))
+
+    def __ior__(self, other: Any) -> "ParamGroup":  # type: ignore[misc, override]
+        self.update(other)
+        return self
+
+    def update(self, *others: Any, **more: Any) -> None:
+        """Sets several keys."""
+        for key, value in dict(*others, **more).items():
+            self[key] = value
 
     def __reduce__(self) -> Any:
         return collections.OrderedDict, (), None, None, iter(self.items())  # For `weights_only`.

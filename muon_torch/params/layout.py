@@ -157,7 +157,7 @@ class Meshes:
     """Reads layouts, making one `Grid` for each mesh. Plain tensors are replicas in `group`."""
 
     def __init__(self, group: Any = None) -> None:
-        self._group = group
+        self.group = group
         self._grids: dict[Any, Grid] = {}
         self.replicas: Grid | None = None
         if group is not None and dist.get_world_size(group) > 1:
@@ -169,7 +169,7 @@ class Meshes:
             return self.replicas if shared else None
         mesh = tensor.device_mesh
         if mesh not in self._grids:
-            groups = [*mesh.get_all_groups(), *([self._group] if self.replicas else [])]
+            groups = [*mesh.get_all_groups(), *([self.group] if self.replicas else [])]
             self._grids[mesh] = Grid(np.array(mesh.mesh.tolist()), groups)
         return self._grids[mesh] if self._grids[mesh].axes else None
 

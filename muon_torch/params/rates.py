@@ -23,6 +23,13 @@ class SharedRate:
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, _writes=private.write_count(fields["_rate"]))
 
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "SharedRate":
+        """Returns the one whose `vars` a pickle holds."""
+        made = cls.__new__(cls)
+        made.__setstate__(fields)
+        return made
+
     @property
     def is_on_host(self) -> bool:
         """Whether the user's tensor is out of a CUDA graph's reach."""
