@@ -27,12 +27,20 @@ class FlatEngine:
     """Takes the place of `Engine` once the parameters are flat.
 
     DeepSpeed calls `step` once for each of its flat tensors, so each has a binding of its own.
+
+    Attributes:
+        triton_works: Whether Triton's products have passed the check of `ns_kernel="auto"`.
     """
 
     def __init__(self) -> None:
         self._sources = Sources()
         self._bindings: dict[tuple[int, ...], Binding] = {}
         self._rates: list[float] = []
+        self.triton_works = False
+
+    def forget(self) -> None:
+        """Has the next step bind afresh, after a change of routes."""
+        self._bindings.clear()
 
     def note(
         self,

@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 
 from muon_torch import Muon, flat
 from muon_torch.flat.schedulers import one_rate_key
-from muon_torch.hf.routing import with_heads
+from muon_torch.hf.routing import with_splits
 from muon_torch.params.layers import clean_name
 from muon_torch.private import IGNORED_BY_DDP, is_local_expert
 
@@ -29,7 +29,7 @@ def optimizer(
             settings, and are read when training starts.
         per_head: Orthogonalize each head of the query, key and value projections on its own.
         **options: Keywords of `muon_torch.Muon`, which override `args`. Any `rules` take
-            precedence over `per_head`.
+            precedence over those of `muon_torch.hf.rules`.
 
     Raises:
         ValueError: If `args` are not `TrainingArguments`, or their DeepSpeed configuration would
@@ -57,8 +57,7 @@ class MuonFactory:
                 "This version of Transformers keeps tensor-parallel shards as plain tensors, so "
                 "Muon cannot reach whole matrices. Upgrade Transformers, or use FSDP2."
             )
-        if per_head:
-            options["rules"] = with_heads(model, options.get("rules"))
+        options["rules"] = with_splits(model, options.get("rules"), per_head)
         defaults: dict[str, Any] = {
             "lr": args.learning_rate,
             "weight_decay": args.weight_decay,

@@ -51,20 +51,23 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
     }
 
 
-def with_heads(model: nn.Module, own: Rules | None) -> Rules:
-    """Returns the user's rules, followed by just those that `per_head` adds."""
-    whole, router = rules(model), Router.of(own)
-    heads = {name: x for name, x in rules(model, per_head=True).items() if x != whole.get(name)}
+def with_splits(model: nn.Module, own: Rules | None, per_head: bool) -> Rules:
+    """Returns the user's rules, followed by the model's splits.
+
+    As rules, the splits also hold for a checkpoint that does not record its own.
+    """
+    router = Router.of(own)
+    splits = {k: x for k, x in rules(model, per_head=per_head).items() if isinstance(x, Matrix)}
     if router.function:
-        return functools.partial(_own_or_heads, router.function, heads)
+        return functools.partial(_own_or_split, router.function, splits)
     first = dict(router.rules)
-    return first | {name: x for name, x in heads.items() if name not in first}
+    return first | {name: x for name, x in splits.items() if name not in first}
 
 
-def _own_or_heads(
-    own: Callable[..., Any], heads: dict[str, Rule], name: str, shape: tuple[int, ...]
+def _own_or_split(
+    own: Callable[..., Any], splits: dict[str, Matrix], name: str, shape: tuple[int, ...]
 ) -> Any:
-    return own(name, shape) or heads.get(glob.escape(name))
+    return own(name, shape) or splits.get(glob.escape(name))
 
 
 def _attention(model: nn.Module, per_head: bool) -> Iterator[tuple[nn.Module, Matrix]]:

@@ -9,7 +9,7 @@ import transformers as tf
 
 from muon_parity import oracle
 from muon_torch import Muon, explain, hf
-from muon_torch.hf.routing import with_heads
+from muon_torch.hf.routing import with_splits
 from tests.torch_twin.hf import tiny
 
 pytestmark = pytest.mark.oldest
@@ -78,9 +78,9 @@ if hasattr(tf.models.vit.modeling_vit, "ViTIntermediate"):  # Older releases nam
     PER_HEAD["vit"] = PER_HEAD["bert"]
 
 
-def assert_routing(model, expected, **options):
+def assert_routing(model, expected, per_head=False):
     """The rules written out, and those that `hf.optimizer` passes, must come to the same."""
-    for rules in hf.rules(model, **options), with_heads(model, None) if options else None:
+    for rules in hf.rules(model, per_head=per_head), with_splits(model, None, per_head):
         assert_routes(model, explain(model, rules).routes, expected)
 
 
@@ -130,7 +130,7 @@ def test_decay_rates_of_a_state_space_layer():
     assert hf.rules(tiny.build("mamba"))["backbone.layers.0.mixer.A_log"] == "adamw"
 
 
-@pytest.mark.parametrize("architecture", [x for x in tiny.ARCHITECTURES if x not in MATRICES])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_the_rules_say_what_muon_finds_by_itself(architecture):
     model = tiny.build(architecture)
     told, found = (explain(model, rules).routes for rules in (hf.rules(model), None))
