@@ -1,6 +1,7 @@
 """The public functions."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -121,7 +122,7 @@ def muon(
         param_shardings: A tree, or a prefix of one, of shardings, specs or the sharded parameters.
             It is needed inside your own `shard_map`, and optional under Auto axes.
         ns_kernel: "plain", "triton", or "auto" for Triton wherever it passes a check. None is
-            "plain". Only a GPU uses Triton.
+            "auto". Only a GPU uses Triton.
         lr_scale: Globs over names, each with a factor for the learning rate.
         weight_decay_scale: Globs over names, each with a factor for the weight decay.
         scan_axis: The axis that holds scanned layers, for a model that does not show it.
@@ -143,7 +144,9 @@ def muon(
         >>> params = {"dense": {"kernel": jnp.ones((4, 8)), "bias": jnp.zeros(8)}}
         >>> updates, state = tx.update(params, tx.init(params), params)
     """
-    options = scalars.options(**_shared(locals()))
+    no_decay = tuple(no_decay) if isinstance(no_decay, Iterator) else no_decay
+    keywords = dict(locals())
+    options = scalars.options(**_shared(keywords))
     if qk_clip is not None and not isinstance(qk_clip, QKClip):
         raise bad_value("qk_clip", qk_clip, "a QKClip, or None")
     options.variants(ns_kernel, qk_clip)  # Raises if they do not combine.
@@ -156,7 +159,7 @@ def muon(
         from_tree(rules), no_decay, strict_rules, lr_scale, weight_decay_scale, scan_axis
     )
     optimizer = Optimizer(options, router, Shardings(param_shardings), rates, qk_clip, ns_kernel)
-    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return _transformation(optimizer, "muon", keywords)
 
 
 @explains_unknown_options
@@ -194,11 +197,12 @@ def scale_by_muon(
     Example:
         >>> matrices = optax.chain(scale_by_muon(), optax.scale_by_learning_rate(3e-4))
     """
-    options = scalars.options(**_shared(locals()))
+    keywords = dict(locals())
+    options = scalars.options(**_shared(keywords))
     options.variants(ns_kernel)  # Raises if they do not combine.
     router = Router.of(from_tree(rules), None, strict_rules, scan_axis=scan_axis)
     optimizer = Optimizer(options, router, Shardings(param_shardings), None, None, ns_kernel)
-    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return _transformation(optimizer, "scale_by_muon", keywords)
 
 
 @explains_unknown_options
@@ -258,6 +262,25 @@ def explain(
         rate = None if rate is None or callable(rate) else float(rate)
         entries.append(Entry(route, chosen, rate, float(decay), _sharding(layouts[name])))
     return Explanation(entries, default_platform())
+
+
+def _transformation(
+    optimizer: Optimizer, function: str, keywords: Mapping[str, Any]
+) -> optax.GradientTransformationExtraArgs:
+    """Returns Optax's pair of functions, which pickles as the call that made it."""
+    kept = {k: copy.copy(x) if isinstance(x, dict | list | set) else x for k, x in keywords.items()}
+    del kept["param_shardings"]  # It may hold the parameters. The pickle's state has their specs.
+    optimizer.made_by = _unpickle, (function, kept)
+    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+
+
+def _unpickle(function: str, keywords: Mapping[str, Any]) -> Optimizer:
+    """Repeats a call. Stored pickles name this as `muon_jax._unpickle`, so it has to stay there."""
+    functions: dict[str, Any] = {"muon": muon, "scale_by_muon": scale_by_muon}
+    return functions[function](**keywords).init.__self__
+
+
+_unpickle.__module__ = "muon_jax"
 
 
 def _sharding(layout: Layout) -> str:

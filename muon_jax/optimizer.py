@@ -38,6 +38,7 @@ class Optimizer:
             which returns directions.
         clip: The attention layers to clip.
         ns_kernel: The keyword of that name.
+        made_by: A function and its arguments, which make it again.
     """
 
     options: Options
@@ -46,11 +47,26 @@ class Optimizer:
     rates: Mapping[str, Any] | None
     clip: QKClip | None = None
     ns_kernel: str | None = None
+    made_by: tuple[Any, Any] | None = None
     _warned: set[str] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
     def _memory(self) -> Memory:
         return Memory()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as the user's keywords, and as plain data what it has learned of the model."""
+        if self.made_by is None:
+            return super().__reduce_ex__(protocol)
+        learned = {"facts": self._memory.saved(), "shardings": self.shardings.saved()}
+        return *self.made_by, learned
+
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+        if self.made_by is None:
+            vars(self).update(saved)
+        else:
+            self._memory.restore(saved["facts"])
+            self.shardings.restore(saved["shardings"])
 
     def init(self, params: Any) -> State:
         """Returns the state before the first step, sharded like `params`."""

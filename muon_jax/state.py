@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from muon_core.arithmetic.diagnostics import FIGURES
 from muon_core.errors import compare_state, state_misfit
@@ -58,7 +59,7 @@ class MuonState(NamedTuple):
     adam_mu: Any
     adam_nu: Any
     master: Any
-    normuon: dict[str, jax.Array]
+    normuon: Any
     skipped: jax.Array
 
 
@@ -76,12 +77,15 @@ class ExtendedMuonState(NamedTuple):
     adam_mu: Any
     adam_nu: Any
     master: Any
-    normuon: dict[str, jax.Array]
+    normuon: Any
     skipped: jax.Array
     slots: dict[str, Any]
 
 
 State = MuonState | ExtendedMuonState
+
+# Pickles name a class by this.
+MuonState.__module__ = ExtendedMuonState.__module__ = "muon_jax"
 
 
 def create(
@@ -108,6 +112,8 @@ def create(
         slot: arrays if slot in NEURON_SLOTS else tree.replace(params, arrays, mask_rest=True)
         for slot, arrays in made.items()
     }
+    # Flax would restore a run with NorMuon into an empty dict, and drop its mean squares.
+    trees["normuon"] = trees["normuon"] or optax.MaskedNode()
     figures = {
         name: {figure: scalar.constrain(jnp.zeros((), jnp.float32)) for figure in FIGURES}
         for name in made["momentum"]

@@ -1,7 +1,8 @@
 """Which axes hold scanned layers.
 
 Scanning stacks all parameters of a module on one axis. So a module is a stack if all of its
-parameters agree on an axis, and a norm gain or a bias in it has that axis too.
+parameters agree on an axis, and a norm gain or a bias in it has that axis too. They may also agree
+because the model has one width throughout, and that is no evidence.
 """
 
 import re
@@ -96,12 +97,38 @@ def _stacks(
     if leaf(module).startswith(_HAIKU_STACK) and 0 in fitting:
         yield module, (0,)
         return
+    if fitting and len(axes) > 1:
+        fitting = _without_coincidences(model, module, fitting)
     if len(fitting) == 1 and _may_be_scanned(model, module, need_vector):
         yield module, fitting
         return
     for inner in model.children(module):
         if not (need_vector and inner in model.shapes):
             yield from _stacks(model, inner, axes, need_vector)
+
+
+def _without_coincidences(model: Model, module: str, fitting: Shape) -> Shape:
+    """Keeps those of the usual axes that have more for them than a width that is repeated."""
+    shapes = {name: model.shapes[name] for name in _members(model, module)}
+    vectors = [s for name, s in shapes.items() if len(s) == 2 and is_vector_name(name, model)]
+    # A table or a convolution may lie beside the layers, so it cannot choose between their axes.
+    kernels = [
+        shape
+        for name, shape in shapes.items()
+        if len(shape) > 2 and not names.role(name, model) and "conv" not in name.lower()
+    ]
+    if not (vectors and kernels):
+        return fitting
+    agreed = [axis for axis in _USUAL_AXES if len({s[axis] for s in (*vectors, *kernels)}) == 1]
+    outputs = {shape[-1] for shape in kernels}
+
+    def is_width(axis: int) -> bool:
+        """Says whether the vectors match some kernel's outputs on this axis, and not the other."""
+        return vectors[0][axis] in outputs and outputs.isdisjoint(s[1 - axis] for s in vectors)
+
+    if agreed == [0, 1]:
+        return (0,) if 0 in fitting and is_width(1) else ()
+    return tuple(axis for axis in fitting if axis == 0 or not is_width(axis))
 
 
 def _nested_axes(model: Model, module: str) -> Shape:
@@ -156,7 +183,16 @@ def _may_be_scanned(model: Model, module: str, need_vector: bool) -> bool:
     if names.ATTENTION.search(word) and not any(leaf(name) == "kernel" for name in members):
         return False  # An einsum's weights and a gain for each head.
     pairs = zip(members, shapes, strict=True)
-    return any(len(s) == 2 and s[1] > 1 and is_vector_name(n, model) for n, s in pairs)
+    return any(
+        len(s) == 2 and s[1] > 1 and is_vector_name(n, model) and not _is_bias_by_head(n, model)
+        for n, s in pairs
+    )
+
+
+def _is_bias_by_head(name: str, model: Model) -> bool:
+    """Says whether it is a projection's bias that has two axes even without any scan."""
+    is_projection = _PROJECTION.fullmatch(names.snake_case(leaf(parent(name))))
+    return bool(is_projection) and (model.beside(name, "kernel") or ())[1:] == model.shapes[name]
 
 
 def _block(name: str) -> str:

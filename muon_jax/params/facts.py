@@ -35,6 +35,18 @@ class Memory:
         known = {n: facts for n, (shape, facts) in self._seen.items() if shapes.get(n) == shape}
         return known | found
 
+    def saved(self) -> dict[str, Any]:
+        """Returns what was seen, as plain data."""
+        blank = vars(Facts())
+        return {
+            name: (shape, {field: x for field, x in vars(facts).items() if x != blank.get(field)})
+            for name, (shape, facts) in self._seen.items()
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Undoes `saved`."""
+        self._seen = {name: (shape, Facts(**facts)) for name, (shape, facts) in saved.items()}
+
 
 def gather(model: Any) -> dict[str, Facts]:
     """Returns the facts of each array that has any, by name."""

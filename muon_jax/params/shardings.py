@@ -1,7 +1,7 @@
 """Finds each parameter's layout, from its arrays and from `param_shardings`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -50,8 +50,17 @@ class Shardings:
 
     @functools.cached_property
     def hints(self) -> Hints:
-        """What the parameters have shown so far. Older pickles lack it, so it is made on use."""
+        """What the parameters have shown so far."""
         return Hints()
+
+    def saved(self) -> dict[str, Any]:
+        """Returns what it was given and has seen, without any class of ours."""
+        return {"given": self._given, "hints": vars(self.hints)}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Undoes `saved`."""
+        self._given = dict(saved["given"])
+        vars(self.hints).update(saved["hints"])
 
     def layout(self, name: str, arrays: Sequence[Any]) -> Layout:
         """Returns the layout of the parameter `name`, given its arrays, the most telling first."""

@@ -81,7 +81,7 @@ def test_a_family_of_many_layers():
 def test_normuon_stays_replicated():
     trial = on_mesh(PAIR, normuon=True)
     state = run_after_a_jitted_init(trial, trial.muon())
-    assert all(x.is_fully_replicated for x in state.normuon.values())
+    assert all(x.is_fully_replicated for x in jax.tree.leaves(state.normuon))
 
 
 def test_a_guess_beside_an_explicit_axis():

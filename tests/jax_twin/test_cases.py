@@ -87,7 +87,11 @@ def test_a_few_matrices_of_mixed_shapes_and_dtypes(count):
         Leaf((8, 16), P(None, "x"), dtype=jnp.bfloat16),
         Leaf((12, 4)),
     ]
-    Trial({f"w{i}": leaf for i, leaf in enumerate(leaves[:count])}, make_mesh(x=4)).run()
+    Trial(
+        {f"w{i}": leaf for i, leaf in enumerate(leaves[:count])},
+        make_mesh(x=4),
+        stochastic_rounding=False,
+    ).run()
 
 
 @pytest.mark.parametrize(("fsdp", "tp"), [(1, 1), (2, 1), (4, 1), (2, 2)])

@@ -107,6 +107,63 @@ def test_scanned_layers_show_by_their_gains_and_biases(axis, rule):
     check_first_step(scanned(axis), {"up.kernel": rule, "down.kernel": rule})
 
 
+def square_layers(depth, bias=True):
+    dense = {"kernel": (depth, 64, 64)} | ({"bias": (depth, 64)} if bias else {})
+    return {"norm": {"scale": (depth, 64)}, "Dense_0": dense, "Dense_1": dense}
+
+
+def matrices_of(shapes):
+    arrays = jax.tree.map(jnp.zeros, shapes, is_leaf=lambda node: isinstance(node, tuple))
+    routes = muon_jax.explain(arrays).routes
+    return {name: list(route.matrices) for name, route in routes.items() if route.rule == "muon"}
+
+
+def test_a_scan_of_square_layers_is_not_cut_along_the_width():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + nn.Dense(64)(nn.LayerNorm()(x)), None
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            stack = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": 1}, length=4)
+            return stack(name="layers")(nn.Embed(100, 64)(tokens), None)[0]
+
+    rules = {"layers.Dense_0.kernel": STACK, "Embed_0.embedding": EMBEDDING}
+    check_first_step(linen_shapes(Model(), TOKENS), rules)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    "beside",
+    [{}, {"pos": (10, 64)}, {"pos_embedding": (1, 64, 64)}, {"decoder": square_layers(6, False)}],
+    ids=["nothing", "an unnamed table", "a table with three axes", "a deeper scan"],
+)
+def test_nothing_beside_square_layers_makes_their_width_a_depth(beside, bias):
+    found = matrices_of({"encoder": square_layers(4, bias)} | beside)
+    assert found["encoder.Dense_0.kernel"] == [(4, 64, 64)]
+
+
+@pytest.mark.parametrize(
+    ("layers", "table"),
+    [
+        (square_layers(4, bias=False) | {"narrow": {"kernel": (4, 64, 4)}}, (9, 64)),
+        ({"norm": {"scale": (64, 4)}, "Dense_0": {"kernel": (64, 4, 64)}}, (64, 64)),
+    ],
+    ids=["first", "second"],
+)
+def test_layers_that_could_lie_on_either_axis_are_not_guessed(layers, table):
+    with pytest.raises(ValueError, match="cannot tell which axes"):
+        matrices_of({"embed": {"embedding": table}, "x": layers})
+
+
+def test_as_many_heads_as_their_width_are_no_layers():
+    heads = {"kernel": (32, 8, 8), "bias": (8, 8)}
+    layer = dict.fromkeys(["query", "key", "value"], heads) | {"out": {"kernel": (8, 8, 32)}}
+    assert matrices_of({"mix": layer})["mix.query.kernel"] == [(1, 64, 32)]
+
+
 def test_scans_within_scans():
     def scan(module, length):
         rngs = {"params": True}
@@ -122,13 +179,10 @@ def test_scan_axis_reads_a_flat_dict_of_stacks():
     check_first_step(params, {"wte": EMBEDDING, "wq": STACK, "w1": STACK}, scan_axis=0)
 
 
-def test_rules_of_the_first_release_keep_their_reading_of_a_cell_and_hear_of_it():
+def test_the_rule_muon_keeps_a_cells_own_axes():
     cell = eqx.filter_eval_shape(eqx.nn.GRUCell, 4, 2, key=jax.random.key(0))
-    with pytest.warns(UserWarning, match="'weight_ih'.*the other way round"):
-        both = dict.fromkeys(["weight_ih", "weight_hh"], KERNEL)
-        check_first_step(cell, both, rules={"weight_*": "muon"})
-    rows = muon_jax.explain(cell, {"weight_*": "muon", "*": "auto"}).routes
-    assert rows["weight_ih"].matrices == ((1, 6, 4),)
+    both = dict.fromkeys(["weight_ih", "weight_hh"], Rule(inputs=1, outputs=0))
+    check_first_step(cell, both, rules={"weight_*": "muon"})
 
 
 def test_a_scan_axis_that_fits_nothing_is_an_error():

@@ -95,7 +95,11 @@ def test_a_beta_that_injection_rounds_to_one_points_to_hyperparam_dtype():
     trial = trial_on(1, leaves, adam_b2=0.999)
     with pytest.raises(ValueError, match="hyperparam_dtype"):
         trial.run(optax.inject_hyperparams(muon_jax.muon)(**trial.options))
-    trial.run(optax.inject_hyperparams(muon_jax.muon, hyperparam_dtype="float32")(**trial.options))
+    trial.run(
+        optax.inject_hyperparams(muon_jax.muon, hyperparam_dtype="float32")(
+            **trial.options, stochastic_rounding=False
+        )
+    )
 
 
 @on_one_device_and_on_four
