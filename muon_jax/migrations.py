@@ -76,16 +76,23 @@ def _rules_in(state: Any) -> dict[str, str]:
     fields = state._asdict() if isinstance(state, State) else state
     codes = (fields.get("slots") or {}).get("momentum_codes")
     trees = (MUON, fields.get("momentum")), (MUON, codes), (ADAMW, fields.get("adam_mu"))
-    found, blanks = {}, []
+    found, blanks = {}, set()
     for rule, slot in trees:
         for name, leaf in _leaves(slot).items():
             if _is_blank(leaf):
-                blanks.append((name, type(leaf)))
+                blanks.add((name, type(leaf)))
             else:
                 found[name] = rule
+    for name, kind in blanks:
+        if kind is type(None) and name not in found and (name, optax.MaskedNode) in blanks:
+            raise ValueError(
+                f"The state of {name!r} was dropped when it was restored for other rules. Give "
+                "saved_rules the path of the checkpoint."
+            )
     # Each format has its own way to store a masked array. Any other blank is no parameter.
     masks = {kind for name, kind in blanks if name in found} | {optax.MaskedNode}
-    return {name: FROZEN for name, kind in blanks if name and kind in masks} | found
+    frozen = {name: FROZEN for name, kind in blanks if name and kind in masks}
+    return dict(sorted((frozen | found).items()))
 
 
 class _Empty:

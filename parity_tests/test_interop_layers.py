@@ -37,6 +37,8 @@ def move(tmp_path):
         keywords = {"options": options | {"rules": rules}, "names": names}
         blank = jax.eval_shape(muon_jax.muon(0.1, **keywords["options"]).init, params)
         state = randomized(blank)._replace(count=np.int32(7), skipped=np.int32(2))
+        squares = {x: jax.tree.map(np.abs, getattr(state, x)) for x in ("adam_nu", "normuon")}
+        state = state._replace(**squares)
         if options.get("master_weights"):
             master = jax.tree.map(lambda p: p.astype(np.float32) * np.float32(1.0001), params)
             state = state._replace(master=master)
@@ -99,7 +101,7 @@ def test_nnx_with_grouped_and_one_dimensional_convolutions(move):
     graph, shapes = nnx.split(nnx.eval_shape(build))
     params = randomized(shapes)
     twin = nn.Sequential(nn.Conv1d(4, 4, 2, groups=2), nn.Linear(4, 4), nn.RMSNorm(4, 1e-6))
-    move(params, twin)
+    move(params, twin, rules={"layers.0.kernel": Matrix(split=2)})  # Flax does not tell its groups.
     x = normal(3, 5, 4)
     expected = jax.jit(lambda p: nnx.merge(graph, p)(x))(params)
     assert relative_error(twin[1:](twin[0](torch.tensor(x).mT).mT), expected) < 1e-5

@@ -176,7 +176,7 @@ def test_arguments_that_do_not_belong_together(tmp_path):
         save(path, params, (opt_state, opt_state))
     with pytest.raises(ValueError, match="'kernel' lacks its normuon"):
         save(path, params, opt_state, options={"normuon": True})
-    with pytest.raises(ValueError, match="'kernel' lacks its adam_mu"):
+    with pytest.raises(ValueError, match="the rule 'muon' for 'kernel'"):
         save(path, params, opt_state, options={"rules": {"kernel": "adamw"}})
     with pytest.raises(TypeError, match="Did you mean momentum"):
         save(path, params, opt_state, options={"beta": 0.9})

@@ -60,10 +60,19 @@ def test_a_state_of_other_rules_is_refused_by_the_step(folder):
 
 
 @pytest.mark.parametrize("folder", MOVED, ids=problem.short)
-@pytest.mark.parametrize("source", ["orbax", "flax"])
-def test_a_loader_that_insists_on_the_structure_fails(source, folder):
-    with pytest.raises((ValueError, AttributeError)):  # In the library, which never calls us.
-        getattr(Rerouted(folder.name), f"from_{source}")(folder)
+def test_what_orbax_has_dropped_is_neither_stepped_nor_taken_for_frozen(folder):
+    run = Rerouted(folder.name)
+    run.from_orbax(folder)
+    with pytest.raises(ValueError, match="saved_rules"):
+        run.advance()
+    with pytest.raises(ValueError, match="path of the checkpoint"):
+        saved_rules(run.state)
+
+
+@pytest.mark.parametrize("folder", MOVED, ids=problem.short)
+def test_flax_does_not_restore_a_state_of_other_rules(folder):
+    with pytest.raises((ValueError, AttributeError)):  # In Flax, which never calls us.
+        Rerouted(folder.name).from_flax(folder)
 
 
 @pytest.mark.parametrize("folder", sorted({*MOVED, *UNSPLIT}), ids=problem.short)

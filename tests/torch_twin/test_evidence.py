@@ -1,6 +1,5 @@
 """Routing from the whole model: what it declares, its layers' types, and where a layer sits."""
 
-import dataclasses
 import warnings
 
 import pytest
@@ -89,13 +88,12 @@ def test_an_adapter_goes_where_its_layer_goes():
 
 
 @pytest.mark.parametrize("rule", ["muon", Matrix(split=2)], ids=str)
-def test_a_rule_keeps_the_layout_that_it_had_in_the_first_release(rule):
+def test_a_rule_without_axes_takes_those_of_the_defaults(rule):
     model = modules(up=nn.ConvTranspose2d(4, 8, 2, groups=2, bias=False), norm=nn.RMSNorm(6))
     model.proj = nn.Parameter(torch.ones(6, 4))
-    split = 1 if rule == "muon" else 2
-    expected = {"up.weight": Rule(inputs=(0, 2, 3), outputs=1), "proj": Rule()}
-    rules = dict.fromkeys(expected, rule)
-    check(model, {n: dataclasses.replace(x, split=split) for n, x in expected.items()}, rules=rules)
+    expected = {"up.weight": Rule(inputs=(1, 2, 3), split=2)}
+    expected["proj"] = Rule(inputs=0, outputs=1, split=1 if rule == "muon" else 2)
+    check(model, expected, rules=dict.fromkeys(expected, rule))
 
 
 def test_a_layer_that_feeds_another_is_no_head_though_it_has_a_tables_shape():
