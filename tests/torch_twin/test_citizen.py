@@ -76,6 +76,33 @@ def test_options_edited_in_a_group_take_effect():
         trial.run(1)
 
 
+def test_a_schedule_that_ends_a_rounding_error_below_zero_steps_at_zero():
+    trial = small_trial()
+    scheduler = lr_scheduler.LinearLR(trial.optimizer, 0.1, 0.0, 7)
+    for _ in range(7):
+        trial.advance(1)
+        scheduler.step()
+    assert trial.optimizer.param_groups[0]["lr"] < 0
+    trial.optimizer.param_groups[0]["weight_decay"] = -1e-18
+    before = copy.deepcopy(trial.model.state_dict())
+    assert_identical(trial.advance(1).model.state_dict(), before)
+    trial.optimizer.param_groups[0]["lr"] = -1e-6
+    with pytest.raises(ValueError, match="lr="):
+        trial.advance(1)
+
+
+def test_eps_in_adamws_group_is_adamws():
+    trial = small_trial().run(1)
+    group = trial.optimizer.param_groups[1]
+    assert group["eps"] == 1e-8
+    group["eps"] = trial.oracle.adam_eps = 0.5
+    trial.run(1).oracle.adam_eps = group["adam_eps"] = 2.0
+    trial.run(1).oracle.adam_eps = 1.0
+    group.update(eps=1.0)
+    trial.optimizer.load_state_dict(trial.optimizer.state_dict())
+    trial.run(1)
+
+
 def test_a_tensor_rate_is_read_at_every_step():
     trial = small_trial(lr=torch.tensor(0.25))
     scheduler = lr_scheduler.StepLR(trial.optimizer, 1, 0.5)
@@ -248,6 +275,32 @@ def test_a_compiled_step_follows_a_scheduler_without_recompiling(backend):
         with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
             trial.run(1, step=step)
         scheduler.step()
+
+
+def test_a_compiled_step_makes_no_graph_while_options_follow_schedules():
+    torch.compiler.reset()
+    trial, graphs = small_trial(), []
+    step = torch.compile(trial.optimizer.step, backend=lambda g, _: graphs.append(g) or g)
+    for index in range(4):
+        for key, value in {"weight_decay": index / 10, "momentum": 0.9 - index / 10}.items():
+            trial.optimizer.param_groups[0][key] = value
+            setattr(trial.oracle, key, value)
+        trial.run(1, step=step)
+    assert not graphs
+
+
+def test_a_compiled_step_moves_master_weights_as_the_eager_one_does():
+    torch.compiler.reset()
+    trials = [Trial(bag(torch.bfloat16, w=(8, 8)), master_weights=True, lr=2e-5) for _ in range(2)]
+    eager, compiled = trials
+    before, step = eager.weights()["w"], torch.compile(compiled.optimizer.step)
+    for trial in trials:
+        trial.assign(trial.gradients())
+    for _ in range(100):
+        eager.optimizer.step()
+        step()
+    assert_identical(snapshot(compiled.optimizer), snapshot(eager.optimizer))
+    assert (compiled.weights()["w"] != before).mean() > 0.5
 
 
 @pytest.mark.slow

@@ -280,7 +280,7 @@ def on_ranks():
     with in_float32():
         found["original"] = [x.clone() for x in train(original, params, range(10))]
     saved = original.state_dict()
-    with pytest.warns(UserWarning, match="lacks the momentum of 2 of 4"):
+    with pytest.raises(ValueError, match="lacks the momentum of 2 of 4"):
         ours(params).load_state_dict(saved)
     parts = [None] * dist.get_world_size()
     dist.all_gather_object(parts, saved["state"])

@@ -202,6 +202,13 @@ def test_a_key_that_would_do_nothing_in_a_group_is_refused(key, value):
         optimizer.step()
 
 
+def test_an_option_of_torchs_adamw_that_is_set_later_is_refused():
+    optimizer = Muon(nn.Linear(6, 8))
+    optimizer.param_groups[-1]["maximize"] = True
+    with pytest.raises(ValueError, match="maximize=True"):
+        optimizer.step()
+
+
 def test_a_bad_edit_of_a_group_is_refused_before_anything_changes():
     trial = transformer_trial().run(1)
     before = snapshot(trial.optimizer)

@@ -208,7 +208,7 @@ def _an_interop_file_under_ddp_over_tensor_parallelism():
 def _clipping_replicas_that_it_was_not_told_of():
     model = nn.ModuleDict({"attn": nn.MultiheadAttention(8, 2)})
     optimizer = Muon(model, qk_clip=QKClip({"attn": Attention(2, qkv="in_proj")}))
-    with pytest.warns(UserWarning, match="drift apart.*process_group"):
+    with pytest.raises(ValueError, match="process_group"):
         optimizer.step(max_logits={"attn": [400.0, 1.0]})
 
 

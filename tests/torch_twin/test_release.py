@@ -1,5 +1,6 @@
 """What earlier releases stored still resumes, and goes on as they did."""
 
+import functools
 import json
 import pickle
 
@@ -13,11 +14,7 @@ each_release = pytest.mark.parametrize("release", problem.RELEASES, ids=problem.
 
 
 def resume(source, config, folder, sharded=False):
-    run = in_torch.Run(config, sharded)
-    getattr(run, f"from_{source}")(folder)
-    assert {int(state["step"]) for state in run.optimizer.state.values()} == {len(problem.BEFORE)}
-    problem.assert_moved_as_recorded(run.advance(), folder / "next.npz")
-    return run
+    return problem.assert_resumes(functools.partial(in_torch.Run, config, sharded), source, folder)
 
 
 @pytest.mark.parametrize("release, config", problem.STORED, ids=problem.label)

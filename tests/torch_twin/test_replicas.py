@@ -1,8 +1,9 @@
-"""Plain tensors share the work if a DDP wrapper turns up, and only while they are replicas."""
+"""Plain tensors share the work only among ranks that Muon was told of."""
 
 import copy
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 
 from muon_torch import Muon, explain
 from tests.torch_twin.ranks import run_on_ranks
+from tests.torch_twin.trial import assert_identical, snapshot
 from tests.trainers import support
 from tests.trainers.support import MATRICES, OPTIONS, RATE, STEPS, Net, batch, counting
 
@@ -30,28 +32,38 @@ def train(wrapped, optimizer, steps=range(STEPS)):
     return sum(counts)
 
 
-def _wrapped_later():
+def _told():
     found = []
-    for hand_over in lambda model: model, lambda model: model.parameters():
+    for is_given in True, False:
         model = Net()
-        optimizer = Muon(hand_over(model), RATE, **OPTIONS)
-        wrapped = Ddp(model)
+        if is_given:
+            optimizer = Muon(wrapped := Ddp(model), RATE, **OPTIONS)
+        else:
+            optimizer = Muon(model.parameters(), RATE, process_group=dist.group.WORLD, **OPTIONS)
+            wrapped = Ddp(model)
         with warnings.catch_warnings(action="error"):
-            found.append((train(wrapped, optimizer), support.weights(model)))
-        pickle.dumps(optimizer)
+            count = train(wrapped, optimizer, range(1))
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+                count += train(wrapped, optimizer, range(1, STEPS))
+        # Only the flags travel in a steady step, and no gradient is compared.
+        assert [x.args[0].dtype for x in all_reduce.call_args_list] == [torch.int64] * (STEPS - 1)
+        found.append((count, support.weights(model)))
+        check_alone(*pickle.loads(pickle.dumps((model, optimizer))), model)
     return found
 
 
-def test_a_model_that_is_wrapped_later_shares_its_matrices():
+def test_replicas_that_it_was_told_of_share_their_matrices():
     expected = support.by_the_oracle()
-    for by_rank in zip(*run_on_ranks(_wrapped_later, 3), strict=True):
+    for by_rank in zip(*run_on_ranks(_told, 3), strict=True):
         assert [count for count, _ in by_rank] == [STEPS] * MATRICES
         for _, weights in by_rank:
             support.assert_same(weights, expected)
 
 
-def check_alone(model, optimizer):
+def check_alone(model, optimizer, source=None):
     """A step must be the one that this rank would take with nobody else around."""
+    for ours, theirs in zip(model.parameters(), (source or model).parameters(), strict=True):
+        ours.grad = theirs.grad
     twin, alone = copy.deepcopy((model, optimizer))
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         theirs.grad = ours.grad.clone()
@@ -66,28 +78,20 @@ def _no_replicas():
     rank = dist.get_rank()
 
     model = Net()  # No wrapper.
-    optimizer = Muon(model, RATE)
-    with pytest.warns(UserWarning, match="pass their process_group") as caught:
-        assert train(model, optimizer) == STEPS * MATRICES
-    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        assert train(model, Muon(model, RATE)) == STEPS * MATRICES
 
-    model = Net()  # A wrapper, and weights that differ.
-    optimizer, wrapped = Muon(model, RATE), Ddp(model)
-    model.up.weight.data += rank
-    assert train(wrapped, optimizer) == STEPS * MATRICES
-
-    model = Net()  # Replicas that go their own ways after a step.
-    optimizer, wrapped = Muon(model, RATE), Ddp(model)
-    assert train(wrapped, optimizer, range(1)) < MATRICES
-    wrapped(batch(1, rank, 2)).backward()
-    with torch.no_grad():  # An evaluation on one rank is no reason to part.
-        (wrapped if rank else model)(batch(1))
-    with counting() as counts:
-        optimizer.step()
-    assert sum(counts) < MATRICES
-    model.mix.weight.grad[0] += rank
-    check_alone(model, optimizer)
+    model = Net()  # A wrapper that Muon was not given. One rank steps alone, and one skips a step.
+    optimizer, wrapped = Muon(model, RATE, **OPTIONS), Ddp(model)
+    if rank:
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            model(batch(step)).backward()
+            optimizer.step()
+        support.assert_same(support.weights(model), support.by_the_oracle())
     assert train(wrapped, optimizer, range(1)) == MATRICES
+    if rank:
+        check_alone(model, optimizer)
 
     model = Net()  # Local SGD, which will start later.
     optimizer, wrapped = Muon(model, RATE), Ddp(model)
@@ -97,22 +101,58 @@ def _no_replicas():
     assert train(wrapped, optimizer, range(1)) == MATRICES
 
     model = Net()  # Uneven inputs: a rank that has joined takes no step.
-    optimizer, wrapped = Muon(model, RATE), Ddp(model)
+    optimizer = Muon(wrapped := Ddp(model), RATE)
+    assert train(wrapped, optimizer, range(1)) < MATRICES
     with wrapped.join():
-        train(wrapped, optimizer, range(1 + rank))
+        assert train(wrapped, optimizer, range(1 + rank)) == (1 + rank) * MATRICES
 
     model = Net()  # Each rank holds other parameters.
     wrapped = Ddp(model)
     alone = copy.deepcopy(model)
     hidden = [[x.up.weight, x.mix.weight, x.down.weight] for x in (model, alone)]
-    with warnings.catch_warnings(action="ignore"):
-        train(wrapped, ZeroRedundancyOptimizer(hidden[0], Muon, lr=RATE))
+    train(wrapped, ZeroRedundancyOptimizer(hidden[0], Muon, lr=RATE))
     train(Ddp(alone), Muon(hidden[1], RATE, share_replicas=False))
     support.assert_same(support.weights(model), support.weights(alone))
 
 
 def test_ranks_that_are_no_replicas_stay_right():
-    run_on_ranks(_no_replicas, 2)
+    run_on_ranks(_no_replicas, 2, timeout=60)
+
+
+def _unreduced():
+    rank, world = dist.get_rank(), dist.group.WORLD
+    model = Net()
+    optimizer = Muon(model, RATE, process_group=world, **OPTIONS)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"'up.weight' have different gradients.*Average"):
+        train(model, optimizer)
+    assert_identical(snapshot(optimizer), before)
+    train(Ddp(model), optimizer)
+    support.assert_same(support.weights(model), support.by_the_oracle())
+
+    model = Net()  # The norms agree, and only one matrix differs.
+    model(batch(0)).backward()
+    model.mix.weight.grad *= -1 if rank else 1
+    with pytest.raises(ValueError, match=r"'mix.weight' have different gradients"):
+        Muon(model, process_group=world).step()
+    check_alone(model, Muon(model, process_group=world, share_replicas=False))
+
+    model.mix.weight.grad *= -1.001 if rank else 1  # Only rounding is left.
+    Muon(model, process_group=world).step()
+
+
+def _unreduced_in_one_shard():
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    model = fully_shard(Net(), mesh=grid)
+    model(batch(0)).backward()
+    model.down.weight.grad.to_local().mul_(2 if dist.get_rank() == 3 else 1)
+    with pytest.raises(ValueError, match=r"'down.weight' have different gradients"):
+        Muon(model).step()
+
+
+@pytest.mark.parametrize(("scenario", "ranks"), [(_unreduced, 2), (_unreduced_in_one_shard, 4)])
+def test_replicas_with_different_gradients_raise_on_every_rank(scenario, ranks):
+    run_on_ranks(scenario, ranks, timeout=60)
 
 
 def _over_tensor_parallelism():

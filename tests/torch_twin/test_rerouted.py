@@ -1,141 +1,134 @@
-"""A run that the first release routed otherwise goes on as it was, or fails with the rules."""
+"""A stored run goes on as it was routed, directly or through `saved_rules`."""
 
-import copy
+import functools
 import io
-import warnings
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from muon_torch import Matrix, Muon, explain
+from muon_torch import Matrix, Muon, saved_rules
 from tests.release import problem
 from tests.release.rerouted import MODELS, TorchRun
+from tests.torch_twin.ranks import run_on_ranks
+from tests.torch_twin.trial import assert_identical, snapshot
 
-STORED = problem.RELEASES[0] / "rerouted"
-FORMER = {
-    "moved": {
-        "actor.weight": "muon",
-        "fc.weight": "adamw",
-        "gate_up_proj.weight": Matrix(1, 0),
-        "mix.weight": "muon",
-    },
-    "refined": {"gate_up_proj.weight": Matrix(1, 0), "pos_embed": "adamw"},
-}
-each_model = pytest.mark.parametrize("model", MODELS)
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+FOLDERS = problem.rerouted_folders(MODELS)
+FILES = {"state_dict": "state_dict.pt", "distributed": "distributed", "interop": "run.safetensors"}
+FIRST = problem.RELEASES[0] / "rerouted"
+each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=problem.short)
 
 
-def goes_on_as_recorded(run, model):
-    problem.assert_moved_as_recorded(run.advance(), STORED / model / "next.npz")
+def was_read_by_layers(folder):
+    return folder.parts[-3:-1] in {("release_1", "rerouted"), ("release_2", "ruled")}
 
 
-@each_model
-def test_explain_gives_the_former_rules(model):
-    assert explain(MODELS[model]()).former_rules == FORMER[model]
-    assert explain(MODELS[model](), FORMER[model]).former_rules == {}
+def has_moved(folder):
+    return was_read_by_layers(folder) and folder.name != "refined"
 
 
-@pytest.mark.parametrize(
-    ("model", "source"),
-    [
-        *((model, source) for model in MODELS for source in ("state_dict", "distributed")),
-        ("moved", "interop"),
-        ("refined", "interop"),
-    ],
-)
-def test_a_stored_run_goes_on_with_its_routing(model, source, caplog):
-    run = TorchRun(model)
-    if (model, source) == ("moved", "distributed"):  # Torch asks for our keys before we can look.
-        with pytest.raises(dcp.CheckpointException, match="Missing key"):
-            run.from_distributed(STORED / model)
-        assert f"rules={FORMER[model]!r}" in caplog.text
+def resume(folder, source, sharded=False, **keywords):
+    return problem.assert_resumes(
+        functools.partial(TorchRun, folder.name, sharded, **keywords), source, folder
+    )
+
+
+@each_folder
+@pytest.mark.parametrize("source", ["state_dict", "distributed", "pickle"])
+def test_the_same_program_resumes_unless_a_parameter_has_moved(folder, source):
+    keywords = problem.ROUTINGS[folder.parent.name]
+    if source == "pickle" or not has_moved(folder):
+        resume(folder, source, **keywords)
         return
-    with pytest.warns(UserWarning, match="first release") as caught:
-        getattr(run, f"from_{source}")(STORED / model)
-    assert any(f"rules={FORMER[model]!r}" in str(warning.message) for warning in caught)
-    goes_on_as_recorded(run, model)
-
-
-@each_model
-@pytest.mark.parametrize("source", ["state_dict", "distributed", "interop", "pickle"])
-def test_the_former_rules_restore_it_without_a_word(model, source):
-    run = TorchRun(model, rules=FORMER[model])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*first release")
-        getattr(run, f"from_{source}")(STORED / model)
-    goes_on_as_recorded(run, model)
-
-
-@each_model
-def test_it_keeps_that_routing_through_a_second_checkpoint(model):
-    first, second = TorchRun(model), TorchRun(model)
-    with pytest.warns(UserWarning, match="first release"):
-        first.from_state_dict(STORED / model)
-        second.advance(range(1))  # It has bound its new routes already.
-        second.model.load_state_dict(first.model.state_dict())
-        second.optimizer.load_state_dict(first.optimizer.state_dict())
-    goes_on_as_recorded(second, model)
-
-
-@each_model
-@pytest.mark.filterwarnings("error:.*first release")
-@pytest.mark.parametrize("way", ["file", "flattened"])
-def test_a_new_run_keeps_the_new_routing(model, way):
-    first, second = TorchRun(model), TorchRun(model)
-    first.advance(problem.BEFORE)
-    if way == "file":
-        torch.save([first.model.state_dict(), first.optimizer.state_dict()], file := io.BytesIO())
-        weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        second.model.load_state_dict(weights)
-        second.optimizer.load_state_dict(state)
-    else:
-        options = dcp.state_dict.StateDictOptions(flatten_optimizer_state_dict=True)
-        weights, state = copy.deepcopy(
-            get_state_dict(first.model, first.optimizer, options=options)
-        )
-        set_state_dict(
-            second.model,
-            second.optimizer,
-            model_state_dict=weights,
-            optim_state_dict=state,
-            options=options,
-        )
-    torch.testing.assert_close(second.advance(), first.advance(), rtol=0, atol=0)
-
-
-def test_a_state_that_fits_neither_routing_gets_the_rules_and_changes_nothing():
-    run = TorchRun("moved")
-    _, state = torch.load(STORED / "moved" / "state_dict.pt", weights_only=True)
-    del state["state"][0]["momentum_buffer"]
+    run = TorchRun(folder.name, **keywords)
     names = [group["param_names"] for group in run.optimizer.param_groups]
-    with pytest.raises(ValueError, match=r"(?s)lacks its momentum.*rules=.*'fc.weight': 'adamw'"):
-        run.optimizer.load_state_dict(state)
+    # Torch asks a distributed checkpoint for our keys before we can look.
+    error = {
+        "state_dict": (ValueError, "saved_rules"),
+        "distributed": (BaseException, "Missing key"),
+    }
+    with pytest.raises(error[source][0], match=error[source][1]):
+        getattr(run, f"from_{source}")(folder)
     assert [group["param_names"] for group in run.optimizer.param_groups] == names
+    assert not any(key[1] != "weight" for key in snapshot(run.optimizer))
 
 
-@pytest.mark.parametrize("scheduled", [False, True])
-def test_another_number_of_groups_loads_unless_a_scheduler_has_counted_them(scheduled):
-    def build(**options):
-        layers = {"up": nn.Linear(4, 8, bias=False), "actor": nn.Linear(8, 3, bias=False)}
-        return Muon(nn.ModuleDict(layers), **options)
-
-    saved, optimizer = build(rules={"*": "muon"}).state_dict(), build()
-    if scheduled:
-        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
-    expectation = pytest.raises(ValueError, match="rules=") if scheduled else pytest.warns()
-    with expectation:
-        optimizer.load_state_dict(saved)
-    assert len(optimizer.param_groups) == 1 + scheduled
+@each_folder
+@pytest.mark.parametrize("source", FILES)
+def test_saved_rules_open_every_format(folder, source):
+    keywords = {"rules": saved_rules(folder / FILES[source])}
+    if source == "interop" and was_read_by_layers(folder) and folder.name == "refined":
+        keywords["no_decay"] = ["*.bias"]  # A file leaves the decays to the program.
+    resume(folder, source, **keywords)
 
 
-def test_a_full_state_dict_brings_its_routing():
-    old, run = TorchRun("refined", rules=FORMER["refined"]), TorchRun("refined")
-    old.from_state_dict(STORED / "refined")
-    options = dcp.state_dict.StateDictOptions(full_state_dict=True)
-    weights, state = get_state_dict(old.model, old.optimizer, options=options)
+def _on_more_ranks():
+    for folder in FOLDERS:
+        resume(folder, "distributed", True, rules=saved_rules(folder / "distributed"))
+
+
+def test_saved_rules_open_a_distributed_checkpoint_on_more_ranks():
+    run_on_ranks(_on_more_ranks, 3)
+
+
+def test_saved_rules_read_a_loaded_tree_and_keep_the_runs_own_matrices():
+    tree = torch.load(FIRST / "moved" / "state_dict.pt", weights_only=True)
+    rules = saved_rules({"run": tree}, {"conv.weight": Matrix(split=2)})
+    assert {name: rule for name, rule in rules.items() if rule != "adamw"} == {
+        "conv.weight": Matrix(split=2),
+        "mix.weight": "muon",
+        "gate_up_proj.weight": "muon",
+        "actor.weight": "muon",
+    }
+    assert rules["fc.weight"] == "adamw"
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize("flat", [True, False])
+def test_saved_rules_read_a_group_that_has_both_rules(flat, is_recorded, tmp_path):
+    model = nn.ModuleDict({"a": nn.Linear(4, 4, bias=False), "b": nn.Linear(4, 4)})
+    optimizer = Muon([("a.weight", model.a.weight)])
+    optimizer.add_param_group({"params": model.b.parameters()})
+    assert optimizer.param_groups[-1]["use_muon"] is None
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    _, state = get_state_dict(model, optimizer, options=options)
+    for group in () if is_recorded else [state] if flat else state["param_groups"]:
+        group.update({key: 0 for key in group if key.endswith("skipped_steps")})
+    dcp.save({"optimizer": state}, checkpoint_id=tmp_path, no_dist=True)
+    muon = Matrix(1, 0) if is_recorded else "muon"
+    assert saved_rules(tmp_path) == {"a.weight": muon, "b.weight": muon, "b.bias": "adamw"}
+
+
+def test_saved_rules_say_what_they_need(tmp_path):
+    with pytest.raises(ValueError, match=r"no param_groups of muon_torch\.Muon"):
+        saved_rules(torch.optim.SGD(nn.Linear(2, 2).parameters()).state_dict())
+    with pytest.raises(ValueError, match=r"no \.metadata"):
+        saved_rules(tmp_path)
+    layer = nn.Linear(4, 4, bias=False)
+    with pytest.raises(ValueError, match=r"several optimizers.*'weight'"):
+        saved_rules([Muon(layer, rules={"*": rule}).state_dict() for rule in ("muon", "adamw")])
+
+
+def test_a_run_keeps_its_routing_through_a_second_checkpoint():
+    first, second = TorchRun("refined"), TorchRun("refined")
+    first.from_state_dict(FIRST / "refined")
+    second.advance(range(1))  # It has bound the default routes already.
+    second.model.load_state_dict(first.model.state_dict())
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    problem.assert_moved_as_recorded(second.advance(), FIRST / "refined" / "next.npz")
+
+
+@pytest.mark.parametrize("way", ["full_state_dict", "flatten_optimizer_state_dict"])
+def test_other_forms_of_a_state_dict_bring_its_routing(way):
+    old, run = TorchRun("refined"), TorchRun("refined")
+    old.from_state_dict(FIRST / "refined")
+    options = StateDictOptions(**{way: True})
+    torch.save(get_state_dict(old.model, old.optimizer, options=options), file := io.BytesIO())
+    weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     given = {"model_state_dict": weights, "optim_state_dict": state, "options": options}
-    with pytest.warns(UserWarning, match="first release"):
-        set_state_dict(run.model, run.optimizer, **given)
-    goes_on_as_recorded(run, "refined")
+    set_state_dict(run.model, run.optimizer, **given)
+    assert_identical(snapshot(run.optimizer), snapshot(old.optimizer))
+    problem.assert_moved_as_recorded(run.advance(), FIRST / "refined" / "next.npz")

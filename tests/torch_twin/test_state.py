@@ -116,7 +116,7 @@ def test_state_dict_hooks_run():
 
 def test_asking_a_fresh_optimizer_for_its_distributed_state_changes_no_update():
     trial = transformer_trial()
-    dcp_state.get_optimizer_state_dict(trial.model, trial.optimizer)  # Steps once, at rate 0.
+    dcp_state.get_optimizer_state_dict(trial.model, trial.optimizer)
     trial.run(2)
 
 

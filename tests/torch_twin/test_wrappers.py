@@ -36,7 +36,7 @@ def halfway(**options):
 
 def test_bare_parameters_are_routed_as_their_model():
     model = Net()
-    optimizer = Muon(model.parameters(), RATE, rules={"up.weight": "muon", "*": "auto"}, **OPTIONS)
+    optimizer = Muon(model.parameters(), RATE, rules={"up.weight": "muon"}, **OPTIONS)
     support.assert_same(train(model, optimizer, range(STEPS)), support.by_the_oracle())
 
 
@@ -101,7 +101,9 @@ def test_an_empty_entry_starts_anew_and_a_gap_in_an_older_state_is_pointed_out()
     assert model.up.weight not in optimizer.state
     del saved["state"][0]
     optimizer.load_state_dict(emptied(saved))
-    assert not optimizer.state
+    assert len(optimizer.state) == 0
+    for group in saved["param_groups"]:
+        group["skipped_steps"] = 0
     with pytest.warns(UserWarning, match=r"no entry for \['up.weight'\]"):
         optimizer.load_state_dict(dict(saved))
 
@@ -127,7 +129,7 @@ def test_a_distributed_checkpoint_resumes_on_another_pipeline_split(tmp_path):
     def stages(model, cut):
         children = list(model.named_children())
         parts = [nn.ModuleDict(children[:cut]), nn.ModuleDict(children[cut:])]
-        rules = {"embed.*": "adamw", "out.*": "adamw"}
+        rules = {"embed.*": "adamw", "out.*": "adamw", "mix.weight": "muon"}
         return [(x, Muon(x, RATE, rules=rules, strict_rules=False, **OPTIONS)) for x in parts]
 
     def state_of(split):
@@ -152,12 +154,24 @@ def test_a_distributed_checkpoint_resumes_on_another_pipeline_split(tmp_path):
     support.assert_same(support.weights(model), support.by_the_oracle())
 
 
-def test_a_loss_scale_in_a_frozen_gradient_is_pointed_out():
-    model, scaler = Net(), torch.amp.GradScaler("cpu")
+@pytest.mark.parametrize("has_other_optimizer", [False, True])
+def test_a_loss_scale_leaves_the_gradients_of_frozen_parameters_too(has_other_optimizer):
+    model, unscaled, scaler = Net(), Net(), torch.amp.GradScaler("cpu")
     optimizer = Muon(model, rules={"up.*": "frozen"})
-    scaler.scale(model(batch(0))).backward()
-    with pytest.warns(UserWarning, match=r"'up.weight'.*loss scale.*requires_grad_\(False\)"):
+    others = [torch.optim.SGD(model.up.parameters(), lr=0.0)] if has_other_optimizer else []
+    for step in range(2):
+        for net in unscaled, model:
+            net.zero_grad()
+        unscaled.load_state_dict(model.state_dict())
+        unscaled(batch(step)).backward()
+        scaler.scale(model(batch(step))).backward()
+        for each in optimizer, *others:
+            scaler.unscale_(each)
+        norms = [nn.utils.clip_grad_norm_(x.parameters(), 1.0) for x in (model, unscaled)]
+        torch.testing.assert_close(*norms)
         scaler.step(optimizer)
+        scaler.update()
+    assert len(optimizer.param_groups) == 2 and torch.equal(model.up.weight, Net().up.weight)
 
 
 def test_under_lightning_both_halves_answer_to_their_name_and_are_told_apart(monkeypatch):
@@ -205,8 +219,8 @@ def test_steps_inside_the_backward_pass():
     support.assert_same(support.weights(model), support.by_the_oracle())
 
 
-def test_the_range_of_a_float16_momentum_is_pointed_out():
-    with pytest.warns(UserWarning, match="momentum_dtype='float16'.*Use 'bfloat16'"):
+def test_a_float16_momentum_is_refused():
+    with pytest.raises(ValueError, match="momentum_dtype='float16'.*bfloat16"):
         Muon(Net(), momentum_dtype="float16")
 
 

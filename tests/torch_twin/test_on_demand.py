@@ -1,15 +1,18 @@
-"""The step that checkpoints take to make the state appear is not counted. Real steps are."""
+"""The state is there whenever it is asked for, so no step is hidden, and every step counts."""
 
+import copy
 import runpy
 from importlib.metadata import distribution
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.optimizer import move_to_device
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from tests.torch_twin.layouts import ddp, fsdp
 from tests.torch_twin.ranks import run_on_ranks
+from tests.torch_twin.test_state import through_a_file
 from tests.torch_twin.trial import Trial, bag
 
 pytestmark = pytest.mark.oldest
@@ -39,16 +42,18 @@ def test_a_users_function_may_have_any_name():
 
 
 @pytest.mark.parametrize("rate", [0.1, torch.tensor(0.125)], ids=["number", "tensor"])
-def test_torchs_probe_is_not_counted(rate):
+def test_torchs_checkpoints_take_no_step(rate):
     trial = small_trial(lr=rate)
-    get_optimizer_state_dict(trial.model, trial.optimizer)
+    with trial.optimizer.register_step_pre_hook(lambda *_: pytest.fail("it stepped")):
+        state = get_optimizer_state_dict(trial.model, trial.optimizer)["state"]
+    assert state["bias"].keys() == {"step", "exp_avg", "exp_avg_sq"}
     assert counts(trial) == [0, 0]
     trial.run(2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("steps_before", [0, 2])
-def test_torchtitans_probe_is_not_counted(steps_before):
+def test_torchtitan_takes_no_step(steps_before):
     # The packages around this file import far more than the benchmarks install.
     path = distribution("torchtitan").locate_file("torchtitan/components/optim/utils.py")
     init_optim_state = runpy.run_path(path)["init_optim_state"]
@@ -61,13 +66,53 @@ def test_torchtitans_probe_is_not_counted(steps_before):
     trial.run(2)
 
 
-@pytest.mark.parametrize("rate, scale", [(0.0, 1.0), (0.1, 0.0)], ids=["rate", "gradient"])
-def test_a_first_step_with_only_one_of_the_two_zeros_is_counted(rate, scale):
+@pytest.mark.parametrize("rate, scale", [(0.0, 1.0), (0.1, 0.0), (0.0, 0.0)])
+def test_a_first_step_with_zeros_is_counted(rate, scale):
     trial = small_trial(lr=rate)
     trial.assign({name: scale * grad for name, grad in trial.gradients().items()})
     trial.check_step()
     set_rate(trial, 0.1)
     assert counts(trial.run(1)) == [2, 2]
+
+
+def test_a_trainer_that_moves_a_fresh_state_dict_allocates_nothing():
+    trial = small_trial()
+    trial.optimizer.load_state_dict(move_to_device(trial.optimizer.state_dict(), "meta"))
+    assert len(trial.optimizer.state) == 0
+    trial.run(2)
+
+
+@pytest.mark.parametrize("keep", [lambda x: x, copy.deepcopy, through_a_file])
+def test_a_fresh_state_dict_starts_the_run_again(keep):
+    trial = small_trial()
+    saved, oracle = keep(trial.optimizer.state_dict()), copy.deepcopy(trial.oracle)
+    trial.run(2).optimizer.load_state_dict(saved)
+    trial.oracle = oracle
+    assert counts(trial.run(2)) == [2, 2]
+
+
+def test_state_that_was_asked_for_follows_a_model_that_is_materialized_later():
+    trial = small_trial()
+    weights, params = copy.deepcopy(trial.model.state_dict()), trial.params
+
+    def swap(name, value):
+        torch.utils.swap_tensors(params[name], torch.nn.Parameter(value))
+
+    for name, value in weights.items():
+        swap(name, value.to("meta"))
+    assert trial.optimizer.state[trial.model.w]["momentum_buffer"].is_meta
+    for name, value in weights.items():
+        swap(name, value)
+    trial.run(2)
+
+
+def _asked_for_before_a_trainer_shards():
+    trial, sharded = small_trial(), small_trial(shard=fsdp)
+    assert trial.optimizer.state
+    sharded.optimizer = trial.optimizer
+    for group in sharded.optimizer.param_groups:
+        group["params"] = [sharded.params[name] for name in group["param_names"]]
+    assert sharded.run(2).optimizer.state_dict()["state"].keys() == {0, 1}
 
 
 def _warm_up_with_one_rank_of_zeros():
@@ -81,12 +126,13 @@ def _warm_up_with_one_rank_of_zeros():
     assert counts(trial.run(1)) == [2, 2]
 
 
-def _one_replica_saves_alone():
-    for options in {}, {"skip_nonfinite": True}:
-        trial = small_trial(shard=ddp, **options)
-        if dist.get_rank() == 0:
-            get_optimizer_state_dict(trial.wrapped, trial.optimizer)
-        assert counts(trial.run(2)) == [2, 2]
+def _one_rank_saves_alone():
+    for shard in ddp, fsdp:
+        for options in {}, {"skip_nonfinite": True}:
+            trial = small_trial(shard=shard, **options)
+            if dist.get_rank() == 0:
+                get_optimizer_state_dict(trial.wrapped, trial.optimizer)
+            assert counts(trial.run(2)) == [2, 2]
 
 
 def _stages_that_skip_together():
@@ -113,9 +159,10 @@ def _stages_that_differ_in_what_is_new():
 def _on_ranks():
     _stages_that_differ_in_what_is_new()
     _warm_up_with_one_rank_of_zeros()
-    _one_replica_saves_alone()
+    _one_rank_saves_alone()
+    _asked_for_before_a_trainer_shards()
     _stages_that_skip_together()
 
 
-def test_ranks_reach_one_verdict_and_none_waits_in_vain():
-    run_on_ranks(_on_ranks, 2)
+def test_no_rank_waits_in_vain():
+    run_on_ranks(_on_ranks, 2, timeout=60)
