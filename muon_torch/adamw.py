@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw
 
 from muon_core.grouping import positions_by
 from muon_torch.params.batch import Batch
-from muon_torch.params.ops import at_random
+from muon_torch.params.ops import store_at_random
 from muon_torch.params.shard import ParamShard
 
 
@@ -38,7 +38,7 @@ def direction(batch: Batch) -> torch.Tensor:
     for slot, moment in wide.items():
         stored = shard.state[slot]
         if stored.dtype == torch.bfloat16:  # To the nearest, a decay by 0.999 would never show.
-            stored.copy_(at_random(moment, batch.dice(slot)[0], stored.dtype))
+            store_at_random(stored, moment, *batch.dice(slot))
         elif stored.dtype != moment.dtype:
             stored.copy_(moment)
     return x

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 
 import chex
 import jax
@@ -209,12 +208,13 @@ def test_a_skipped_step_does_not_clip(twin):
 
 
 @each_twin
-def test_forgetting_the_maxima_warns_once(twin):
-    problem = Problem.random(MULTI_HEAD.shapes())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        problem.replay(clipping(twin, problem, SEPARATE))
-    assert ["max_logits" in str(warning.message) for warning in caught] == [True]
+def test_forgetting_the_maxima_raises_and_an_empty_dict_skips_the_clip(twin):
+    problem = Problem.random(MULTI_HEAD.shapes(), steps=1)
+    driver, (grads,) = clipping(twin, problem, SEPARATE, learning_rate=0.1), problem.grads
+    with pytest.raises(ValueError, match=r"no max_logits.*or \{\} to skip"):
+        driver.step(grads)
+    unclipped = Oracle(problem.params, problem.rules, 0.1)
+    assert_close([driver.step(grads, {})], [unclipped.step(grads)], GAUSSIAN)
 
 
 def measure_in_jax(q, k, mask, **options):

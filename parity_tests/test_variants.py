@@ -66,7 +66,7 @@ def test_newer_variants_with_the_older_ones_and_a_skipped_step(twin, case):
 
 
 @each_twin
-@pytest.mark.parametrize("case", ["dion2", "hyperball", "int8 momentum", "int8 wire", "stochastic"])
+@pytest.mark.parametrize("case", ["dion2", "hyperball", "int8 momentum", "int8 wire"])
 def test_a_variant_without_exact_arithmetic_refuses_to_be_reproducible(twin, case):
     with pytest.raises(ValueError, match=f"reproducible.*{next(iter(CASES[case]))}"):
         twin({"w": np.ones((2, 2))}, {"w": Rule()}, reproducible=True, **CASES[case])
@@ -107,7 +107,7 @@ def test_master_weights_track_float32_where_half_precision_stalls(dtype, twin):
     exact = Oracle(start, problem.rules, **options)
     full = twin(start, problem.rules, **options)
     mixed = twin(start, problem.rules, dtype=dtype, master_weights=True, **options)
-    half = twin(start, problem.rules, dtype=dtype, **options)
+    half = twin(start, problem.rules, dtype=dtype, stochastic_rounding=False, **options)
     for optimizer in (exact, full, mixed, half):
         problem.replay(optimizer)
 

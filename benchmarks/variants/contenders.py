@@ -52,7 +52,7 @@ CONTENDERS = {
     "int8 wire": Contender({"wire_dtype": "int8"}),
     "bfloat16 weights, stochastic": Contender({"stochastic_rounding": True}, "bfloat16"),
     "bfloat16 weights, master": Contender({"master_weights": True}, "bfloat16"),
-    "bfloat16 weights, nearest": Contender(dtype="bfloat16"),
+    "bfloat16 weights, nearest": Contender({"stochastic_rounding": False}, "bfloat16"),
     "bfloat16 AdamW moments": Contender({"adam_dtype": "bfloat16"}),
     "all four savings": Contender(_LEAN | {"wire_dtype": "int8"}, "bfloat16"),
     "1-bit wire (not offered)": Contender(kind="one bit"),

@@ -16,7 +16,7 @@ from muon_torch.backends.products import Products, by_columns
 from muon_torch.params import weights
 from muon_torch.params.batch import Batch, Update, slab_box
 from muon_torch.params.layout import Box, extent
-from muon_torch.params.ops import at_random
+from muon_torch.params.ops import store_at_random
 from muon_torch.params.shard import ParamShard, Settings
 
 Tensors = Sequence[torch.Tensor]
@@ -149,8 +149,10 @@ class Plain:
         if update.factor is not None:
             private.foreach_mul_(ws, list(batch.divide(update.factor)))
         for i, (piece, w) in enumerate(zip(batch.pieces, ws, strict=True)):
-            rounded = at_random(w, update.dice[i], piece.param.dtype) if update.dice else w
-            weights.store(piece, rounded)
+            if update.dice:
+                store_at_random(piece.param, w, update.dice[i])
+            else:
+                weights.store(piece, w)
 
     def _moves_in_place(self, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> bool:
         return all(x.dtype == dtype for x in tensors)

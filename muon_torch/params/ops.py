@@ -11,6 +11,9 @@ from muon_core.arithmetic.ops import exponents
 from muon_core.options import dtype_name
 from muon_torch.params.batch import Batch, Dice, slab_box
 
+# The entries that are rounded at once. A CPU keeps them in cache, and others need few launches.
+_CPU_BLOCK, _BLOCK = 2**16, 2**22
+
 
 class Ops:
     """The operations on tensors that are whole, or are one rank's."""
@@ -93,10 +96,24 @@ class ShardOps(Ops):
         return layout.grid.peers(layout.along(tensor_axes)).group if layout.grid else None
 
 
-def at_random(x: torch.Tensor, dice: Dice, dtype: torch.dtype) -> torch.Tensor:
-    """Rounds to bfloat16 or float16 at random, and returns float32."""
+def store_at_random(out: torch.Tensor, x: torch.Tensor, dice: Dice) -> None:
+    """Rounds x at random into a half-precision tensor of its shape, with bounded copies."""
     ops = Ops(x.device)
-    counters = rounding.key(dice.seed, dice.step, ops) + rounding.wrapped(dice.start)
-    for length, stride in zip(x.shape, dice.strides, strict=True):
+    key = rounding.key(dice.seed, dice.step, ops)
+    _store_blocks(out, x, key + rounding.wrapped(dice.start), dice.strides, ops)
+
+
+def _store_blocks(
+    out: torch.Tensor, x: torch.Tensor, first: torch.Tensor, strides: tuple[int, ...], ops: Ops
+) -> None:
+    """`first` is the counter of the first entry."""
+    if (blocks := math.ceil(x.numel() / (_CPU_BLOCK if x.is_cpu else _BLOCK))) > 1:
+        axis = next(axis for axis, length in enumerate(x.shape) if length > 1)
+        size = max(1, x.shape[axis] // blocks)
+        for i, pair in enumerate(zip(out.split(size, axis), x.split(size, axis), strict=True)):
+            _store_blocks(*pair, first + rounding.wrapped(i * size * strides[axis]), strides, ops)
+        return
+    counters = first
+    for length, stride in zip(x.shape, strides, strict=True):
         counters = counters[..., None] + ops.arange(length) * rounding.wrapped(stride)
-    return rounding.at_random(x.float(), counters, dtype_name(dtype), ops)
+    out.copy_(rounding.at_random(x.float(), counters, dtype_name(out.dtype), ops))

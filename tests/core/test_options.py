@@ -1,6 +1,8 @@
 """Defaults, coefficients, scales and the errors for bad values."""
 
 import math
+import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -74,7 +76,7 @@ def test_the_scales():
 
 def test_the_public_defaults():
     off = ["normuon", "cautious_weight_decay", "master_weights", "skip_nonfinite", "reproducible"]
-    off += ["hyperball", "stochastic_rounding", "offload_state", "diagnostics"]
+    off += ["hyperball", "offload_state", "diagnostics"]
     assert vars(DEFAULTS) == {
         "momentum": 0.95,
         "nesterov": True,
@@ -97,7 +99,19 @@ def test_the_public_defaults():
         "dion_fraction": None,
         "adam_dtype": None,
         "wire_dtype": None,
+        "stochastic_rounding": None,
     } | dict.fromkeys(off, False)
+
+
+def test_pickled_options_keep_their_meaning():
+    nearest = Options(stochastic_rounding=False, momentum_dtype="bfloat16")
+    assert pickle.loads(pickle.dumps(nearest)) == nearest
+    # The releases pickled the fields. Their False was the default, and they allowed float16.
+    fields = vars(nearest) | {"momentum_dtype": "float16", "momentum": 0.5}
+    del fields["diagnostics"]
+    with mock.patch.object(Options, "__reduce__", lambda _: (object.__new__, (Options,), fields)):
+        stored = pickle.dumps(nearest)
+    assert vars(pickle.loads(stored)) == vars(Options(momentum=0.5))
 
 
 def test_numpy_values_become_plain_hashable_data():

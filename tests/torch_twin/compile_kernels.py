@@ -45,6 +45,7 @@ CASES = {
     "on a sphere, at random": lambda: step(
         {"w": (32, 64)}, torch.bfloat16, ns_steps=1, hyperball=True, stochastic_rounding=True
     ),
+    "float16 at random": lambda: step({"w": (32, 64)}, torch.float16, ns_steps=1),
     "bfloat16": lambda: product((2, 768, 768), torch.bfloat16, transposed=True),
     "small": lambda: product((2, 256, 256), torch.float16, transposed=True),
     "float32": lambda: product((2, 768, 3072), torch.float32),

@@ -11,13 +11,25 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.torch_mesh_meter import Meter
+from muon_core.arithmetic.rounding import seed
+from muon_parity import rounding
 from muon_parity.oracle import Rule
 from muon_torch import Muon
+from muon_torch.params import ops
+from muon_torch.params.batch import Dice
 from tests.torch_twin.layouts import ddp, fsdp, mesh, placed
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.test_mesh_checkpoints import load, training_state
 from tests.torch_twin.test_mesh_options import check_clipped_step, clipped_transformer
-from tests.torch_twin.trial import ADAMW, EXPERTS, Trial, assert_identical, bag, spelled_out
+from tests.torch_twin.trial import (
+    ADAMW,
+    EXPERTS,
+    Trial,
+    assert_identical,
+    bag,
+    gaussian,
+    spelled_out,
+)
 from tests.variant_cases import (
     ALONE,
     AT_RANDOM,
@@ -213,13 +225,24 @@ def test_a_keyword_of_the_whole_optimizer_is_refused_in_a_group():
         trial.advance(1)
 
 
-def test_a_warm_up_by_hand_gets_the_warning_of_stalling_at_its_peak():
-    trial = Trial(bag(torch.bfloat16, w=(6, 12)))
-    with pytest.warns(UserWarning, match="At a rate of 1e-05") as caught:
-        for rate in (0, 0, 5e-6, 1e-5, 9e-6, 8e-6):
-            trial.optimizer.param_groups[0]["lr"] = rate
-            trial.advance(1)
-    assert len(caught) == 1
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rounding_a_block_at_a_time_changes_no_bit_and_bounds_the_copies(dtype):
+    x = gaussian((2, 3, 5000))
+    expected = rounding.at_random(x.numpy(), "weight", 7, dtype)
+    out = torch.empty_like(x, dtype=getattr(torch, dtype))
+    dice = Dice(seed("weight"), torch.tensor(7.0), 0, x.stride())
+    with mock.patch.object(ops, "_CPU_BLOCK", 700), Meter() as meter:
+        ops.store_at_random(out, x, dice)
+    np.testing.assert_array_equal(out.double(), expected)
+    assert 0 < meter.peak_bytes < 60 * 700
+
+
+def test_float32_weights_meet_no_hook_and_keep_the_fused_adamw():
+    trial = Trial(bag(w=(6, 12), bias=(6,)))
+    with mock.patch("muon_torch.adamw.direction", side_effect=AssertionError):
+        assert trial.run(1).optimizer._engine.hooks == []
+        trial.model.w.data = trial.model.w.data.bfloat16()  # Nor do they beside a narrow one.
+        assert len(trial.advance(1).optimizer._engine.hooks) == 1
 
 
 def test_no_variant_makes_the_host_read_a_tensor():
@@ -246,18 +269,10 @@ def test_codes_are_never_read_as_values_nor_values_as_codes(saved):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["compiled", "eager"])
 @pytest.mark.filterwarnings("error:Dynamo")
-def test_inside_torch_compile(case):
+def test_inside_torch_compile():
     torch.compiler.reset()
-    eager = {
-        "dion_fraction": None,
-        "wire_dtype": None,
-        "offload_state": False,
-        "diagnostics": False,
-    }
-    options = CASES["all"] | (eager if case == "compiled" else {})
-    trial = Trial(bag(torch.bfloat16, w=(6, 12), bias=(6,)), lr=0.01, ns_steps=2, **options)
+    trial = Trial(bag(torch.bfloat16, w=(6, 12), bias=(6,)), lr=0.01, ns_steps=2, **CASES["all"])
     trial.optimizer.step = torch.compile(trial.optimizer.step, backend="aot_eager")
     for _ in range(3):
         checked_step(trial)
