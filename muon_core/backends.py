@@ -80,9 +80,6 @@ EXACT = Backend(
 )
 BACKENDS = {backend.name: backend for backend in (PLAIN, TRITON, EXACT)}
 
-# What `ns_kernel=None` stands for. It becomes "auto" once that has been right and faster on a GPU.
-DEFAULT_KERNEL = "plain"
-
 
 def select(keywords: Mapping[str, Any]) -> Backend:
     """Returns the back end that the keywords ask for, or raises if it does not cover them.
@@ -101,14 +98,35 @@ def select(keywords: Mapping[str, Any]) -> Backend:
 
 def wants_check(ns_kernel: str | None) -> bool:
     """Says whether the choice depends on the first-use check."""
-    return (ns_kernel or DEFAULT_KERNEL) == "auto"
+    return ns_kernel in (None, "auto")
 
 
-# The first-use check takes matrices with ragged edges, one of them large enough for the big tiles
-# and one whose rows are not aligned. The limits are several times what rounding does to a
-# Gaussian matrix, and far less than a misplaced tile would.
 CHECK_SHAPES = {"wide": (136, 520), "tall": (200, 72), "square": (520, 520), "odd": (72, 131)}
+CHECK_STEPS = 3  # Two on the Gram matrix and a standard one launch every kind of product.
+# Several times what rounding does to a Gaussian matrix, and far less than a misplaced tile would.
 CHECK_LIMITS = {"float16": 2e-2, "bfloat16": 1e-1}
+
+
+def stand_in_shape(rows: int, columns: int) -> tuple[int, int]:
+    """Returns the shape on which the first-use check tries the kernels for such a matrix.
+
+    Tilings change only at powers of two, so each side stays between the same two, up to a little
+    over 512 for the shorter and 1024 for the longer. It also keeps whether 8 and 16 divide it. The
+    sides move apart, so that an oblong matrix gets the products of any other.
+    """
+    short, long = sorted((rows, columns))
+    floor, ceiling = 2 ** (short.bit_length() - 1), 2 ** (long - 1).bit_length()
+    if short > 16 and (short > 512 or short != floor):
+        short = min(floor, 512) + (_excess(short) or 16)
+    if rows == columns:
+        return short, short
+    if long > 16:
+        long = ceiling - _excess(long) if long <= 1024 else 1024 + (_excess(long) or 16)
+    return (short, long) if rows < columns else (long, short)
+
+
+def _excess(side: int) -> int:
+    return 3 if side % 8 else side % 16
 
 
 def check_failed(why: str) -> str:

@@ -1,21 +1,18 @@
 """The public functions."""
 
 import dataclasses
-import functools
-import warnings
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from muon_core.backends import check_failed, wants_check
+from muon_core.backends import wants_check
 from muon_core.coefficients import Coefficients
 from muon_core.errors import check_matrices, explains_unknown_options
-from muon_core.options import DEFAULTS, Options, check_flag, dtype_name, working_dtype
+from muon_core.options import DEFAULTS, Options, check_flag, dtype_name
 from muon_core.routing import Rules
 from muon_core.routing.explain import Entry, Explanation
-from muon_torch import first_use, flat, state
-from muon_torch.backends.newton_schulz import check_supported, orthogonalize_batches
+from muon_torch import flat, standalone, state
 from muon_torch.devices import platform
 from muon_torch.optimizer import Muon
 from muon_torch.params import groups
@@ -51,16 +48,12 @@ def orthogonalize(
     iteration, dtype = options.iteration(ns_kernel), dtype_name(x.dtype)
     check_matrices(x.shape, dtype, x.layout != torch.strided)
     iteration.backend.check_dtype("x", dtype)
-    if wants_check(ns_kernel):
-        uses = (x.device, iteration.dtype_on(platform(x.device), dtype))
-        iteration = options.iteration(ns_kernel, _triton_works(*uses))
-    check_supported(iteration, x.device, dtype)
     x = x.detach()
     if x.numel() == 0:
         return x.clone()
     whole = x.full_tensor() if isinstance(x, DTensor) else x
-    batch = whole.reshape(-1, *x.shape[-2:]).to(getattr(torch, working_dtype(dtype)), copy=True)
-    (result,) = orthogonalize_batches([batch], float(options.eps), iteration)
+    batch = whole.reshape(-1, *x.shape[-2:])
+    result = standalone.orthogonalize(batch, float(options.eps), iteration, wants_check(ns_kernel))
     return state.like(result.reshape(x.shape), x, x.dtype, "x")
 
 
@@ -104,16 +97,3 @@ def _sharding(param: torch.Tensor) -> str:
         return ""
     axes = param.device_mesh.mesh_dim_names or range(param.device_mesh.ndim)
     return ", ".join(f"{axis}: {x!r}" for axis, x in zip(axes, param.placements, strict=True))
-
-
-@torch.compiler.assume_constant_result
-def _triton_works(device: torch.device, ns_dtype: str) -> bool:
-    return _checked(device, ns_dtype)
-
-
-@functools.cache
-def _checked(device: torch.device, ns_dtype: str) -> bool:
-    works, fault = first_use.check(Muon, [(device, ns_dtype)])
-    if fault:
-        warnings.warn(check_failed(fault), stacklevel=5)
-    return works

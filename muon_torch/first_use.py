@@ -1,68 +1,190 @@
-"""The check behind `ns_kernel="auto"`: two small steps with Triton, against the plain back end."""
+"""The check behind `ns_kernel="auto"`: Triton against the plain back end, on small stand-ins.
 
+Triton compiles a kernel anew for each tiling, type, alignment and variant. So each kind of matrix
+in a run gets a stand-in that is alike in all of those, and no kind is checked twice in a process.
+"""
+
+import functools
 import importlib.util
-from collections.abc import Callable, Collection
-from typing import Any
+import os
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from muon_core.backends import CHECK_LIMITS, CHECK_SHAPES
+from muon_core.backends import CHECK_LIMITS, CHECK_STEPS, TRITON
 from muon_core.matrix import Matrix
-from muon_core.options import HALF_DTYPES
-from muon_torch import devices
+from muon_core.options import DEFAULTS, HALF_DTYPES, NUMBERS, Options
+from muon_core.qk_clip import Attention
+from muon_torch import backends, devices
+from muon_torch.backends.newton_schulz import orthogonalize_batches
+from muon_torch.variants.qk_clip import LocalClip
+
+# Small enough to be rounded away in half precision, and its product with such a weight is exact.
+_TINY_DECAY = 2.0**-12
+# These reach no kernel, or as numbers only.
+_UNCHECKED = (*NUMBERS, "scaling", "ns_coefficients", "ns_steps", "skip_nonfinite", "offload_state")
 
 
-def check(
-    build: Callable[..., Any], uses: Collection[tuple[torch.device, str]]
-) -> tuple[bool, str | None]:
-    """Returns whether to take Triton on these devices and in these types, and any fault found.
+class Stages(NamedTuple):
+    """What the element-wise kernels of a parameter are compiled for.
 
-    `build` is the class `Muon`.
+    Attributes:
+        dtype: The type of the weights.
+        grad_dtype: The type of their gradient.
+        rate_dtype: The type of the learning rate, if that is a tensor on their device.
+        inputs_first: Whether they have the shape (in, out).
+        split: Into how many matrices the stand-in is split.
+        has_row_scales: Whether the matrices of the split differ in scale.
+        is_clipped: Whether the optimizer has a `qk_clip`.
+        keywords: The `kernel_keywords` of their group.
     """
-    if not all(is_candidate(*use) for use in uses):
-        return False, None
-    fault = next(filter(None, (_fault(build, *use) for use in uses)), None)
-    return fault is None, fault
+
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    rate_dtype: torch.dtype | None
+    inputs_first: bool
+    split: int
+    has_row_scales: bool
+    is_clipped: bool
+    keywords: tuple[tuple[str, Any], ...]
+
+
+class Use(NamedTuple):
+    """One kind of matrix that Triton would be given.
+
+    Attributes:
+        device: Where it lies.
+        ns_dtype: The type of its products.
+        ns_method: The keyword of that name.
+        shape: Its `stand_in_shape`, as (fan_out, fan_in).
+        by_columns: Whether it lies transposed in memory.
+        stages: None if Triton would do only its products.
+    """
+
+    device: torch.device
+    ns_dtype: str
+    ns_method: str
+    shape: tuple[int, int]
+    by_columns: bool
+    stages: Stages | None = None
+
+
+class _Result(NamedTuple):
+    values: torch.Tensor
+    spared: int = 0  # How many entries may rightly differ by much.
+
+
+_faults: dict[Use, str | None] = {}
+
+
+def kernel_keywords(options: Options) -> tuple[tuple[str, Any], ...]:
+    """Returns the options that may change which kernels a step launches."""
+    return tuple(item for item in vars(options).items() if item[0] not in _UNCHECKED)
 
 
 def is_candidate(device: torch.device, ns_dtype: str) -> bool:
-    """Says whether Triton is installed, supports the card, and would be of use in this type."""
+    """Says whether Triton is installed, compiles for the card, and would be of use in this type."""
     if device.type != "cuda" or ns_dtype not in HALF_DTYPES:
         return False
+    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        return False  # The interpreter would follow the card's addresses on the host.
     is_recent = bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
     return is_recent and importlib.util.find_spec("triton") is not None
 
 
-def _fault(build: Callable[..., Any], device: torch.device, ns_dtype: str) -> str | None:
-    """Returns what is wrong with the Triton back end here, if anything."""
+def check(build: Callable[..., Any] | None, uses: Collection[Use]) -> tuple[bool, str | None]:
+    """Returns whether to take Triton for these uses, and the first fault found.
+
+    `build` is the class `Muon`, which only uses with `stages` need.
+    """
+    for use in uses:
+        if use not in _faults:
+            with devices.made_current(use.device):
+                if devices.is_capturing(use.device):  # The host cannot read a result now.
+                    return False, None
+                _faults[use] = _fault(build, use)
+        if _faults[use]:
+            return False, _faults[use]
+    return True, None
+
+
+def _fault(build: Any, use: Use) -> str | None:
+    """Returns what is wrong with the Triton back end in this use, if anything."""
+    run = functools.partial(_moves, build, use.stages) if use.stages else _directions
+    where = f"on {use.device} for a {use.shape[0]} x {use.shape[1]} matrix"
     try:
-        with devices.made_current(device):
-            ours, plain = (_step(build, device, ns_dtype, k) for k in ("triton", "plain"))
-        error = max(float((a - b).norm() / b.norm()) for a, b in zip(ours, plain, strict=True))
-        finite = all(x.isfinite().all() for x in ours)
+        if use.stages:
+            backends.of(TRITON).check_tables(use.device)
+        with torch.no_grad():
+            pairs = [*zip(run(use, "triton"), run(use, "plain"), strict=True)]
+        for ours, plain in pairs:
+            gaps, size = (ours.values - plain.values).abs().flatten(), plain.values.norm()
+            error = gaps.sort().values[: max(0, len(gaps) - plain.spared)].norm()
+            error = error if gaps.isfinite().all() else torch.inf
+            if not error <= CHECK_LIMITS[use.ns_dtype] * size:
+                return f"Triton's update {where} differs from the plain one by {error / size:.0e}"
     except Exception as raised:  # Compilers and drivers raise all kinds.
-        return f"Triton failed on {device} ({raised!r})"
-    if finite and error < CHECK_LIMITS[ns_dtype]:
-        return None
-    return f"Triton's update on {device} differs from the plain one by {error:.0e}"
+        return f"Triton failed {where} ({raised!r})"
+    return None
 
 
-def _step(
-    build: Callable[..., Any], device: torch.device, ns_dtype: str, kernel: str
-) -> list[torch.Tensor]:
-    """Returns how far two steps move each weight. One is bfloat16, with a master copy."""
-    random = torch.Generator("cpu").manual_seed(0)  # The model's own stream is left alone.
+def _draws(use: Use, rows: int) -> Iterator[torch.Tensor]:
+    """Yields the same float32 matrices in each call, and leaves the global generators alone."""
+    random, shape = torch.Generator("cpu").manual_seed(0), (rows, use.shape[1])
+    while True:
+        x = torch.randn(shape, generator=random, dtype=torch.float32, device="cpu") / 4
+        x.diagonal().add_(1)  # A tiny matrix could be nearly singular, which magnifies rounding.
+        yield (x.mT.contiguous().mT if use.by_columns else x).to(use.device)
 
-    def draw(name: str) -> torch.Tensor:
-        x = torch.randn(CHECK_SHAPES[name], generator=random, dtype=torch.float32, device="cpu")
-        return (x / 4).to(device, torch.bfloat16 if name == "odd" else torch.float32)
 
-    start = {name: draw(name) for name in CHECK_SHAPES}
-    params = {name: x.clone().requires_grad_() for name, x in start.items()}
-    options = {"weight_decay": 0.25, "momentum": 0.75, "master_weights": True, "ns_dtype": ns_dtype}
-    optimizer = build(params, 1.0, rules={"tall": Matrix(split=2)}, ns_kernel=kernel, **options)
-    for _ in range(2):
-        for name, param in params.items():
-            param.grad = draw(name)
-        optimizer.step()
-    return [param.detach().float() - start[name] for name, param in params.items()]
+def _directions(use: Use, kernel: str) -> list[_Result]:
+    """Returns two orthogonalized matrices."""
+    options = Options(ns_dtype=use.ns_dtype, ns_method=use.ns_method, ns_steps=CHECK_STEPS)
+    draws = _draws(use, use.shape[0])
+    batches = [next(draws)[None], next(draws)[None]]
+    return [*map(_Result, orthogonalize_batches(batches, DEFAULTS.eps, options.iteration(kernel)))]
+
+
+def _moves(build: Any, stages: Stages, use: Use, kernel: str) -> list[_Result]:
+    """Returns how far each of three steps moves the weights and their master copies.
+
+    The first has no gradient and a tiny decay, so that all it shows is the rounding.
+    """
+    parts = (use.shape[0], use.shape[0] + 1) if stages.has_row_scales else use.shape[:1]
+    split = parts if stages.has_row_scales else parts * stages.split
+    draws = (x.mT if stages.inputs_first else x for x in _draws(use, sum(split)))
+    names = ("q.weight", "k.weight", "v.weight")[: 2 + stages.is_clipped]
+    params = {name: next(draws).to(stages.dtype).requires_grad_() for name in names}
+    rate = torch.ones((), dtype=stages.rate_dtype, device=use.device) if stages.rate_dtype else 1.0
+    axes = (0, 1) if stages.inputs_first else (1, 0)
+    clip = LocalClip({"": Attention(heads=1, query="q", key="k")}, threshold=1.0)
+    optimizer = build(
+        params,
+        rate,
+        **dict(stages.keywords) | {"ns_dtype": use.ns_dtype, "ns_method": use.ns_method},
+        momentum=0.75,
+        scaling=lambda fan_in, fan_out: 0.2 * (fan_in + fan_out) ** 0.5,
+        ns_steps=CHECK_STEPS,
+        ns_kernel=kernel,
+        rules={"*": Matrix(*axes, split)},
+        qk_clip=clip if stages.is_clipped else None,
+    )
+
+    def weights() -> list[torch.Tensor]:
+        pairs = ((x, optimizer.state.get(x, {}).get("master", x)) for x in params.values())
+        return [x.to(torch.float32, copy=True) for pair in pairs for x in pair]
+
+    moves = []
+    for size, decay in ((0.0, _TINY_DECAY), (1.0, 0.25), (1.0, 0.25)):
+        for param in params.values():
+            param.grad_dtype = None
+            param.grad = (size * next(draws)).to(stages.grad_dtype)
+        optimizer.param_groups[0]["weight_decay"], before = decay, weights()
+        # `step` would call the hooks that the user has set for all optimizers.
+        optimizer._run({"max_logits": {"": [4.0]} if stages.is_clipped else None})
+        # A direction near zero may fall on either side of cautious decay's mask.
+        may_flip = size > 0 and dict(stages.keywords)["cautious_weight_decay"]
+        for new, old in zip(weights(), before, strict=True):
+            moves.append(_Result(new - old, may_flip * (2 + new.numel() // 50)))
+    return moves

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from muon_core.backends import BACKENDS
 from muon_core.grouping import positions_by
 from muon_core.newton_schulz.iteration import newton_schulz
 from muon_core.newton_schulz.plan import ns_plan
@@ -17,12 +16,7 @@ from muon_torch.devices import full_precision, platform
 
 def check_supported(iteration: Iteration, device: torch.device, dtype: str) -> None:
     """Raises if a parameter of this type cannot be orthogonalized like this on this device."""
-    _check(iteration.backend.name, device, iteration.dtype_on(platform(device), dtype))
-
-
-@torch.compiler.assume_constant_result
-def _check(backend: str, device: torch.device, ns_dtype: str) -> None:
-    backends.of(BACKENDS[backend]).check(device, ns_dtype)
+    backends.of(iteration.backend).check(device, iteration.dtype_on(platform(device), dtype))
 
 
 def orthogonalize_batches(
@@ -33,18 +27,6 @@ def orthogonalize_batches(
     It may overwrite them. The results are new tensors. Calls that are given the same `blocks` share
     a workspace.
     """
-    if torch.compiler.is_compiling():
-        return _as_one_operator(
-            list(batches),
-            eps,
-            [value for row in iteration.rows for value in row],
-            iteration.dtype,
-            iteration.method,
-            iteration.preconditioning,
-            iteration.backend.name,
-            iteration.optax_eps,
-        )
-
     results, blocks = list(batches), blocks or Blocks()
     wide = [x.mT if x.shape[1] > x.shape[2] else x for x in batches]
     with full_precision(batches[0].device):
@@ -78,26 +60,3 @@ def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:
     if by_columns(batches[0]):
         return torch.cat([x.mT for x in batches]).mT
     return torch.cat(batches)
-
-
-@torch.library.custom_op("muon_twins::orthogonalize", mutates_args=())
-def _as_one_operator(
-    batches: list[torch.Tensor],
-    eps: float,
-    coefficients: list[float],
-    dtype: str | None,
-    method: str,
-    preconditioning: str,
-    backend: str,
-    optax_eps: bool,
-) -> list[torch.Tensor]:
-    """Hides the iteration from `torch.compile`, which could only slow it or lower its precision."""
-    rows = tuple(zip(*(coefficients[i::3] for i in range(3)), strict=True))
-    iteration = Iteration(rows, dtype, method, preconditioning, BACKENDS[backend], optax_eps)
-    done = orthogonalize_batches([x.clone() for x in batches], eps, iteration)
-    return [x.clone(memory_format=torch.contiguous_format) for x in done]
-
-
-@_as_one_operator.register_fake
-def _(batches: list[torch.Tensor], *_: object) -> list[torch.Tensor]:
-    return [x.new_empty(x.shape) for x in batches]

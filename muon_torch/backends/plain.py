@@ -32,6 +32,9 @@ class Plain:
     def check(self, device: torch.device, ns_dtype: str) -> None:
         """Raises if it cannot run on this device with products of this type."""
 
+    def check_tables(self, device: torch.device) -> None:
+        """Raises if the tables through which it finds tensors are faulty. This one has none."""
+
     def for_param(self, weights: torch.Tensor, route: Route, settings: Settings) -> Backend:
         """Returns the back end that does the element-wise stages of this parameter's shard."""
         return settings.iteration.backend

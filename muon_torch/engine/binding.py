@@ -111,6 +111,7 @@ class Binding:
             grad = param.grad
             if grad is None:
                 if param.requires_grad:
+                    layers.check_no_main_grad(route.param.name, param)
                     missing.add(index)
                 continue
             if type(grad) is torch.Tensor and _is_ordinary(grad, param):

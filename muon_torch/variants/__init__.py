@@ -18,7 +18,7 @@ from muon_torch.variants.hooks import Hooks, Model
 def load(variants: Sequence[Variant], model: Model) -> list[Hooks]:
     """Returns the hooks of these variants, but for those that suit none of the model's types."""
     dtypes = {route.param.dtype for route in model.routes.values()}
-    wanted = [v for v in variants if v.has_hooks and (not dtypes or dtypes & {*v.param_dtypes})]
+    wanted = [v for v in variants if v.has_hooks and dtypes & {*v.param_dtypes}]
     files = {v: importlib.import_module(f"{__name__}.{v.name}") for v in wanted}
     return [file.Hooks(variant, model) for variant, file in files.items()]
 

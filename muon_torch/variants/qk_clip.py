@@ -16,6 +16,10 @@ from muon_torch.params.shard import ParamShard
 from muon_torch.variants import hooks
 
 
+class LocalClip(qk_clip.QKClip):
+    """A clip on parameters that are known to have no copies on other ranks."""
+
+
 class Hooks(hooks.Hooks):
     """Turns the step's largest logits into a factor for each query and key weight and bias."""
 
@@ -29,7 +33,7 @@ class Hooks(hooks.Hooks):
             for target in layer.targets
         }
         alone = [name for name in self._rows if not model.places[name][1]]
-        if alone and model.unknown_replicas:
+        if alone and model.unknown_replicas and not isinstance(model.qk_clip, LocalClip):
             raise ValueError(
                 f"qk_clip needs the largest logits of all ranks that hold {alone[0]!r}, or their "
                 "copies would drift apart, and Muon was not told which those are. Give it the DDP "

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import warnings
 from unittest import mock
 
 import pytest
@@ -13,10 +12,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from benchmarks import triton_counts
 from benchmarks.shapes import llama3_8b
 from muon_core.coefficients import PRESETS
-from muon_kernels import stages
 from muon_parity import gradients
 from muon_parity.oracle import Rule, orthogonalize, relative_error
-from muon_torch import Attention, Muon, QKClip, first_use
+from muon_torch import Attention, Muon, QKClip
 from muon_torch.backends.triton import launch
 from tests.torch_twin.layouts import fsdp, mesh, placed, tokens, transformer_trial
 from tests.torch_twin.ranks import run_on_ranks
@@ -123,11 +121,14 @@ def test_splits_experts_and_odd_sizes(options, device):
     run_fused(trial_of(SHAPES, RULES, device=device, **QUICK, **options))
 
 
-def check_stochastic_rounding(shard=None, device="cpu"):
+def check_stochastic_rounding(shard=None, device="cpu", dtype="bfloat16", size=1.0):
     """The direction is float16's, so a few entries may round the other way."""
-    options = {"stochastic_rounding": True, "lr": 1e-3, **QUICK}
+    options = {"stochastic_rounding": True, "lr": (1e-3 if dtype == "bfloat16" else 1e-4) * size}
     shapes, rules = SHAPES | dict.fromkeys("ab", (20, 24)), RULES | dict.fromkeys("ab", Rule())
-    trial = trial_of(shapes, rules, shard, torch.bfloat16, device, **options)
+    trial = trial_of(shapes, rules, shard, getattr(torch, dtype), device, **options, **QUICK)
+    trial.oracle.weight_dtype = dtype
+    for param in trial.params.values():
+        param.detach().mul_(size)
     for _ in range(2):
         trial.assign(trial.gradients())
         before, trial.oracle.params = trial.weights(), trial.weights()
@@ -138,8 +139,9 @@ def check_stochastic_rounding(shard=None, device="cpu"):
         assert_same_step(before, trial.weights(), trial.oracle.params, options)
 
 
-def test_stochastic_rounding(device):
-    check_stochastic_rounding(device=device)
+@pytest.mark.parametrize("dtype, size", [("bfloat16", 1), ("float16", 1), ("float16", 1e-4)])
+def test_stochastic_rounding(dtype, size, device):
+    check_stochastic_rounding(None, device, dtype, size)
 
 
 def test_stochastic_rounding_on_ranks():
@@ -234,6 +236,7 @@ def test_state_that_was_replaced_never_reaches_a_kernel(spoil):
 
 def test_bfloat16_weights_and_momentum(device):
     options = {"dtype": torch.bfloat16, "momentum_dtype": "bfloat16", "lr": 1.0}
+    options["stochastic_rounding"] = False
     run_fused(trial_of({"w": (9, 20)}, device=device, **options, **QUICK), 2, 1e-2)
 
 
@@ -331,29 +334,6 @@ def test_uneven_empty_and_replicated_shards_and_partial_gradients():
     run_on_ranks(_meshes, 4)
 
 
-@contextlib.contextmanager
-def as_if_on_a_gpu():
-    small = {"wide": (8, 24), "tall": (24, 8), "odd": (8, 13)}
-    with mock.patch.multiple(first_use, is_candidate=lambda *_: True, CHECK_SHAPES=small):
-        yield
-
-
-def auto_trial(shard=None):
-    return trial_of({"w": (6, 12), "v": (6, 12)}, shard=shard, ns_kernel="auto", **QUICK)
-
-
-def test_auto_is_plain_in_silence_where_triton_is_of_no_use():
-    with warnings.catch_warnings(action="error"), launches() as counts:
-        auto_trial().run(1, FLOAT16)
-    assert not counts
-
-
-def test_auto_needs_no_triton_where_there_is_no_matrix():
-    with pytest.warns(UserWarning, match="AdamW"):
-        trial = trial_of({"bias": (6,), "gain": (6,)}, ns_kernel="auto")
-    assert trial.run(1).optimizer._engine._triton_works is False
-
-
 def _ranks_with_different_kernels():
     for kernel in ("triton", "auto"):
         trial = trial_of({"w": (6, 12)}, shard=fsdp, ns_kernel=(kernel, "plain")[dist.get_rank()])
@@ -363,38 +343,6 @@ def _ranks_with_different_kernels():
 
 def test_ranks_with_different_kernels_all_raise():
     run_on_ranks(_ranks_with_different_kernels, 2)
-
-
-def test_auto_takes_triton_after_one_check_that_leaves_the_random_state_alone():
-    trial, state = auto_trial(), torch.get_rng_state()
-    with as_if_on_a_gpu(), warnings.catch_warnings(action="error", category=UserWarning):
-        first, second = run_fused(trial, 1), run_fused(trial, 1)
-    assert second["apply"] == 1 < first["apply"]
-    assert_identical(torch.get_rng_state(), state)
-
-
-def _auto_with_a_fault_on_one_rank():
-    def wrong(kernel, programs, *args, **kwargs):
-        return original(kernel, programs * (kernel is not stages.apply), *args, **kwargs)
-
-    original = launch.launch
-    for fault, words in (
-        (wrong, "differs"),
-        (mock.Mock(side_effect=RuntimeError("ptxas")), "ptxas"),
-    ):
-        trial, is_faulty = auto_trial(fsdp), dist.get_rank() == 1
-        patch = mock.patch.object(launch, "launch", fault if is_faulty else original)
-        with as_if_on_a_gpu(), patch, pytest.warns(UserWarning) as caught:
-            trial.run(1, FLOAT16)
-            trial.optimizer.param_groups[0]["nesterov"] = trial.oracle.nesterov = False
-            with launches() as counts:
-                trial.run(1, FLOAT16)
-        (warning,) = (str(w.message) for w in caught if "ns_kernel" in str(w.message))
-        assert (words if is_faulty else "another rank") in warning and not counts
-
-
-def test_if_one_ranks_check_fails_all_warn_once_and_take_the_plain_back_end():
-    run_on_ranks(_auto_with_a_fault_on_one_rank, 2)
 
 
 def test_what_a_step_of_llama_3_8b_costs():

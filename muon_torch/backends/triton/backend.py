@@ -13,10 +13,10 @@ from muon_core.errors import state_misfit
 from muon_core.grouping import positions_by
 from muon_core.newton_schulz.iteration import newton_schulz
 from muon_core.newton_schulz.plan import ns_plan
-from muon_core.options import HALF_DTYPES
 from muon_core.routing import Route
 from muon_kernels import stages
 from muon_torch.backends.blocks import Blocks
+from muon_torch.backends.coverage import is_fused
 from muon_torch.backends.plain import Iterate, Plain, Received, Tensors
 from muon_torch.backends.triton import launch
 from muon_torch.backends.triton.launch import TYPES
@@ -38,6 +38,13 @@ class Triton(Plain):
         """Raises unless the kernels give right results on this device in this type."""
         launch.check_supported(device, getattr(torch, ns_dtype))
 
+    def check_tables(self, device: torch.device) -> None:
+        """Raises unless tables of every length arrive whole, since kernels follow them blindly."""
+        for size in launch.TABLE_SIZES:
+            entries = [2**40 + 2 * i for i in range(size)]
+            if launch.table(entries, device)[:size].tolist() != entries:
+                raise RuntimeError(f"A table of {size} addresses was written wrongly.")
+
     def check_state(self, shard: ParamShard) -> None:
         """Raises if the state was moved or replaced. The kernels would trust its address."""
         device = torch.device("cpu") if shard.settings.options.offload_state else shard.param.device
@@ -53,17 +60,8 @@ class Triton(Plain):
         return KernelProducts(blocks)
 
     def for_param(self, weights: torch.Tensor, route: Route, settings: Settings) -> Backend:
-        """Covers plain tensors whose matrices have one axis a side, if they iterate in 16 bits."""
-        view, iteration = route.matrix_view, settings.iteration
-        covered = (
-            type(weights) in (torch.Tensor, torch.nn.Parameter)
-            and len(view.inputs) == len(view.outputs) == 1
-            and "float64" not in (route.param.dtype, settings.options.momentum_dtype)
-            and iteration.dtype_on(platform(weights.device), route.param.dtype) in HALF_DTYPES
-            and (iteration.preconditioning, iteration.optax_eps) == ("frobenius", False)
-            and all(TRITON in variant.backends for variant in settings.variants)
-        )
-        return TRITON if covered else PLAIN
+        """Returns the plain one for a parameter that its element-wise kernels do not cover."""
+        return TRITON if is_fused(weights, route, settings) else PLAIN
 
     def local_buffer(self, batch: Batch, last: torch.Tensor | None) -> tuple[torch.Tensor, Tensors]:
         """Returns a buffer for the encoded slabs, and the `places` in it."""

@@ -11,7 +11,7 @@ from muon_kernels import stages
 from muon_torch import devices
 
 TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
-_TABLE_SIZES = (16, 64, 256)  # `fill` is compiled once for each. 256 arguments are half the limit.
+TABLE_SIZES = (16, 64, 256)  # `fill` is compiled once for each. 256 arguments are half the limit.
 
 
 def check_supported(device: torch.device, dtype: torch.dtype) -> None:
@@ -41,11 +41,11 @@ def launch(
 
 def table(entries: Sequence[int], device: torch.device) -> torch.Tensor:
     """Returns the entries as int64 on the device, without a copy from the host."""
-    most = _TABLE_SIZES[-1]
+    most = TABLE_SIZES[-1]
     made = torch.empty(triton.cdiv(len(entries), most) * most, dtype=torch.int64, device=device)
     for start in range(0, len(entries), most):
         part = entries[start : start + most]
-        count = next(size for size in _TABLE_SIZES if size >= len(part))
+        count = next(size for size in TABLE_SIZES if size >= len(part))
         arguments = tuple(map(stages.as_argument, (*part, *[0] * (count - len(part)))))
         launch(stages.fill, 1, made[start:], arguments, count, num_warps=1)
     return made

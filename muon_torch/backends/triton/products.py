@@ -18,11 +18,11 @@ class _Shifted(NamedTuple):
 
 
 class KernelProducts(Products):
-    """Leaves float64, for which there is no kernel, to the plain products."""
+    """Leaves float64 and tensor subclasses, which the kernel cannot read, to the plain products."""
 
     def gram(self, x: Tensor) -> Tensor:
         """Returns x x^T."""
-        return symmetric_product(x, x) if x.dtype in launch.TYPES else super().gram(x)
+        return symmetric_product(x, x) if _can_read(x) else super().gram(x)
 
     def symmetric(
         self, a: Any, b: Tensor, alpha: float, beta: float, exactly: bool = False
@@ -30,13 +30,13 @@ class KernelProducts(Products):
         """Returns alpha a b + beta a, always symmetric to the last bit."""
         if isinstance(a, _Shifted):
             return _symmetric_product(a.z, b, a.z, alpha, beta, alpha * a.shift, beta * a.shift)
-        if a.dtype in launch.TYPES:
+        if _can_read(a):
             return symmetric_product(a, b, a, alpha, beta)
         return super().symmetric(a, b, alpha, beta, exactly)
 
     def add_identity(self, z: Tensor, a: float) -> Any:
         """Returns z + a I, for `symmetric` alone."""
-        return _Shifted(z, a) if z.dtype in launch.TYPES else super().add_identity(z, a)
+        return _Shifted(z, a) if _can_read(z) else super().add_identity(z, a)
 
     def product(self, q: Tensor, x: Tensor, beta: float = 0.0) -> Tensor:
         """Returns q x + beta x, and may overwrite q."""
@@ -70,6 +70,10 @@ def symmetric_product(
         beta: The factor of `c`.
     """
     return _symmetric_product(a, b, c if beta != 0 else None, alpha, beta, None, None)
+
+
+def _can_read(x: Tensor) -> bool:
+    return type(x) is Tensor and x.dtype in launch.TYPES
 
 
 def _symmetric_product(
