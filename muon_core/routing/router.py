@@ -19,7 +19,7 @@ NO_MATRIX = (
     "and name the matrices in rules."
 )
 NO_ELEMENTS = (
-    "Muon will do nothing, because no parameter has any elements. They look like the placeholders "
+    "Muon would do nothing, because no parameter has any elements. They look like the placeholders "
     "that a sharding wrapper leaves. Build the optimizer from the model's real parameters."
 )
 
@@ -198,8 +198,14 @@ def route_groups(
 
 
 def warning_for(routes: Collection[Route]) -> str | None:
-    """Returns a warning if Muon has nothing to train."""
+    """Returns a warning if the defaults found no matrix.
+
+    Raises:
+        ValueError: If there is nothing to train. A lone parameter may be part of a larger model.
+    """
     if routes and all(0 in route.param.shape for route in routes):
+        if len(routes) > 1:
+            raise ValueError(NO_ELEMENTS)
         return NO_ELEMENTS
     live = [route for route in routes if route.param.trainable]
     has_none = any(r.automatic for r in live) and not any(r.rule == MUON for r in live)

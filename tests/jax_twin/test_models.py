@@ -365,8 +365,8 @@ def test_a_model_without_a_matrix_is_pointed_out_once():
     np.testing.assert_allclose(optax.apply_updates(params, updates)["bias"], 0.9, rtol=1e-5)
 
 
-def test_placeholders_are_pointed_out():
-    with pytest.warns(UserWarning, match="will do nothing"):
+def test_placeholders_are_refused():
+    with pytest.raises(ValueError, match="would do nothing"):
         muon_jax.muon(0.1).init({"a": jnp.zeros(0), "b": jnp.zeros(0)})
 
 

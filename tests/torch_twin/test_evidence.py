@@ -281,8 +281,8 @@ def test_unnamed_matrices_that_may_hold_a_table_are_pointed_out_once():
         Muon([{"params": bag(a=(50, 8), b=(8, 8)).parameters(), "use_muon": True}])
 
 
-def test_placeholders_are_pointed_out():
-    with pytest.warns(UserWarning, match="will do nothing, because no parameter has any elements"):
+def test_placeholders_are_refused():
+    with pytest.raises(ValueError, match="would do nothing, because no parameter has any elements"):
         Muon(bag(a=(0,), b=(0,)))
 
 
