@@ -286,8 +286,8 @@ class Oracle:
     adam_dtype: Any = None
     wire_dtype: Any = None
     stochastic_rounding: bool | None = None
-    diagnostics: bool = False
     weight_dtype: str = "bfloat16"
+    diagnostics: bool = False
 
     def __post_init__(self) -> None:
         if unknown := set(self.rules) - set(self.params):

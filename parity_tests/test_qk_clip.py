@@ -210,10 +210,10 @@ def test_a_skipped_step_does_not_clip(twin):
 @each_twin
 def test_forgetting_the_maxima_raises_and_an_empty_dict_skips_the_clip(twin):
     problem = Problem.random(MULTI_HEAD.shapes(), steps=1)
-    driver, (grads,) = clipping(twin, problem, SEPARATE, learning_rate=0.1), problem.grads
+    driver, (grads,) = clipping(twin, problem, SEPARATE), problem.grads
     with pytest.raises(ValueError, match=r"no max_logits.*or \{\} to skip"):
         driver.step(grads)
-    unclipped = Oracle(problem.params, problem.rules, 0.1)
+    unclipped = Oracle(problem.params, problem.rules, **ONE_STEP)
     assert_close([driver.step(grads, {})], [unclipped.step(grads)], GAUSSIAN)
 
 

@@ -90,7 +90,7 @@ class JaxBench(Bench):
             return optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
         if name == "optax.contrib.muon":
             return _optax_muon(shapes, self.dtype_of(name))
-        options: dict[str, Any] = {"ns_dtype": self.device.dtype}
+        options: dict[str, Any] = {"ns_dtype": self.device.dtype, "ns_kernel": "plain"}
         if name.endswith("+triton"):
             options["ns_kernel"] = "triton"
         if name.endswith("+reproducible"):

@@ -91,7 +91,7 @@ class TorchBench(Bench):
     def _optimizer(self, name: str, weights: dict[str, Tensor]) -> Optimizer:
         if name in PEERS:
             return PEERS[name](list(weights.values()), getattr(torch, self.device.dtype))
-        options: dict[str, Any] = {"ns_dtype": self.device.dtype}
+        options: dict[str, Any] = {"ns_dtype": self.device.dtype, "ns_kernel": "plain"}
         if name.endswith("+triton"):
             options["ns_kernel"] = "triton"
         if name.endswith("+reproducible"):
