@@ -81,7 +81,7 @@ class _DropIn(optimizer.Muon):
     def _step_again(self, param: torch.Tensor, group: Group) -> None:
         alone = copy.copy(self)
         alone._engine, alone._routes = Engine(*self._engine.replicas), []
-        alone.state, alone._has_begun = self.state, True
+        alone.state, alone._has_stepped = self.state, True
         alone.param_groups = [{k: v for k, v in group.items() if k != "param_names"}]
         alone.param_groups[0]["params"] = [param]
         alone._run({"max_logits": None})

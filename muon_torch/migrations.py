@@ -47,14 +47,18 @@ def pickled(fields: dict[str, Any]) -> dict[str, Any]:
     return added | fields | {"defaults": group(fields["defaults"]), "param_groups": groups}
 
 
+def has_plain_rules(router: Router) -> bool:
+    """Says whether these rules made version 2 leave matrices whole that the defaults split."""
+    return bool(router.rules) and all(rule != AUTO for _, rule in router.rules)
+
+
 def _had_rules(routes: Sequence[Route], router: Router) -> bool:
     """Says whether version 2 would have read this program's model as version 1 did."""
-    if router.function or any(rule == AUTO for _, rule in router.rules):
-        return False
-    if any(route.reason.startswith("use_muon") for route in routes):
+    if not has_plain_rules(router):
+        has_groups = any(route.reason.startswith("use_muon") for route in routes)
+        return has_groups and not (router.rules or router.function)
+    if any(route.automatic or route.reason.startswith("use_muon") for route in routes):
         return True
-    if not router.rules or any(route.automatic for route in routes):
-        return bool(router.rules)
     # These may be the `saved_rules` of a run that had none. Then they agree with the defaults.
     try:
         defaults = Router().route([route.param for route in routes])

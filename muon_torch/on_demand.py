@@ -5,7 +5,6 @@ exists. Making it in the constructor would not do: the model may yet be moved or
 """
 
 import collections
-import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -43,32 +42,3 @@ class States(dict[Any, Any]):
     def _complete(self) -> None:
         if fill := self._fill():
             fill()
-
-
-class FreshState(collections.UserDict[Any, Any]):
-    """The "state" in a fresh optimizer's `state_dict`, which is made when it is first read.
-
-    It is no `dict`, because accelerate copies every tensor of a `dict` to the accelerator, before
-    it shards the model.
-    """
-
-    def __init__(self, entries: Any = (), make: Callable[[], dict[Any, Any]] | None = None) -> None:
-        self._make = make or functools.partial(dict, entries)
-
-    @functools.cached_property
-    def data(self) -> dict[Any, Any]:  # type: ignore[override]
-        """The entries."""
-        return self._make()
-
-    @property
-    def is_unread(self) -> bool:
-        """Whether nothing can have been written to it."""
-        return "data" not in vars(self)
-
-    def __reduce__(self) -> Any:
-        return collections.OrderedDict, (), None, None, iter(self.items())  # For `weights_only`.
-
-    def __copy__(self) -> dict[Any, Any]:
-        return dict(self.data)
-
-    copy = __copy__  # type: ignore[assignment]

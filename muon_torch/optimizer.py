@@ -28,15 +28,15 @@ from muon_core.scalings import Scaling
 from muon_torch import devices, first_use, flat, migrations, pickling, record
 from muon_torch.engine import Engine, Request, capture
 from muon_torch.engine.replicas import Replicas
-from muon_torch.grouped import GroupedOptimizer
 from muon_torch.params import groups
 from muon_torch.params.keys import HalfName
 from muon_torch.params.rates import SharedRate
 from muon_torch.params.shard import Settings
 from muon_torch.step import Step
+from muon_torch.stored import StoredOptimizer
 
 
-class Muon(GroupedOptimizer):
+class Muon(StoredOptimizer):
     """Muon for the hidden matrices of a model, and AdamW for its other parameters.
 
     Muon (Jordan et al. 2024) replaces the singular values of each matrix's momentum by values
@@ -239,7 +239,7 @@ class Muon(GroupedOptimizer):
 
     def _run(self, inputs: dict[str, Any]) -> None:
         if (step := self._prepare(inputs)) is not None:
-            self._has_begun = True
+            self._has_stepped = True
             step.run()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -299,7 +299,7 @@ class Muon(GroupedOptimizer):
 
     def _prepare(self, inputs: dict[str, Any]) -> Step | flat.FlatStep | None:
         self._catch_up()
-        self._drop_stale_state()
+        self._settle_state()
         if self._flat.is_start_up(self._routes, self.state):
             return None
         request = Request(

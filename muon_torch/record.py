@@ -117,5 +117,5 @@ def resumed(route: Route, saved: Entry, router: Router) -> tuple[Route, Mapping[
         conflicts["lr_scale"] = saved.lr_scale
     if router.decay_scale and saved.weight_decay_scale != route.decay_scale:
         conflicts["weight_decay_scale"] = saved.weight_decay_scale
-    scales = {"lr_scale": saved.lr_scale, "decay_scale": saved.weight_decay_scale}
+    scales: dict[str, Any] = {"lr_scale": saved.lr_scale, "decay_scale": saved.weight_decay_scale}
     return dataclasses.replace(route, view=view, decay=saved.decay, **scales), conflicts

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from muon_core import migrations
-from muon_core.routing import ADAMW, MUON
+from muon_core import migrations as stored
+from muon_core.matrix import Matrix
+from muon_core.routing import ADAMW, MUON, Router, globs
 from muon_core.routing.rules import Rule
-from muon_torch import record, state
+from muon_torch import migrations, record, state
 
 # The key of a group's field, once the tree is flat. A flattened group is known by its parameter.
 _FIELD = re.compile(rf"((?:.*\.)?)param_groups\.(.+)\.(use_muon|params|param_names|{record.KEY})")
+_SLOTS = "momentum", "adam_nu"
 
 
 def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict[str, Rule]:
@@ -36,8 +38,8 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
     if isinstance(checkpoint, str | os.PathLike):
         if pathlib.Path(checkpoint).is_dir():
             checkpoint = _distributed(checkpoint)
-        elif migrations.is_interop(checkpoint):
-            return migrations.interop_rules(checkpoint, "torch", rules)
+        elif stored.is_interop(checkpoint):
+            return stored.interop_rules(checkpoint, "torch", rules)
         else:
             checkpoint = torch.load(checkpoint, map_location="meta", weights_only=True)
     flat = dict(_flattened(checkpoint, ""))
@@ -45,9 +47,12 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
     for key, value in flat.items():
         if match := _FIELD.fullmatch(key):
             groups.setdefault((match[1], match[2]), {})[match[3]] = value
-    found: dict[str, Rule] = {}
+    own, found = Router.of(rules), dict[str, Rule]()
+    had_no_splits, whole = migrations.has_plain_rules(own), set()
     for (root, label), group in groups.items():
-        for name, rule in _rules_of(group, label, f"{root}state", flat):
+        for name, rule, axes in _rules_of(group, label, f"{root}state", flat):
+            if rule == MUON and axes == 2 and had_no_splits:
+                whole.add(name)
             if found.setdefault(name, rule) != rule:
                 raise ValueError(
                     f"The checkpoint has several optimizers, which route {name!r} differently. "
@@ -58,25 +63,30 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
             "The checkpoint has no param_groups of muon_torch.Muon. Give saved_rules the "
             "optimizer's state_dict, or the file or the distributed checkpoint that holds it."
         )
-    return migrations.rules_for(found, rules)
+    whole = {*map(globs.escape, whole)}
+    return {
+        glob: Matrix() if glob in whole and rule == MUON else rule
+        for glob, rule in stored.rules_for(found, rules).items()
+    }
 
 
 def _rules_of(
     group: Mapping[str, Any], label: str, entries: str, flat: Mapping[str, Any]
-) -> list[tuple[str, Rule]]:
+) -> Iterator[tuple[str, Rule, int]]:
+    """Yields each parameter's name and rule, and how many axes its momentum is seen to have."""
     if "use_muon" not in group:
-        return []
+        return
     if isinstance(text := group.get(record.KEY), str):
-        return [(name, entry.as_rule) for name, entry in record.decode(text).params.items()]
+        yield from ((name, x.as_rule, 0) for name, x in record.decode(text).params.items())
+        return
     keys = group.get("params", [label])
     names = group.get("param_names", keys) if "params" in group else keys
-    if group["use_muon"] is not None:
-        return [(name, MUON if group["use_muon"] else ADAMW) for name in names]
-    slots = {MUON: state.KEYS["momentum"], ADAMW: state.KEYS["adam_nu"]}  # The group has both.
-    pairs = zip(names, keys, strict=True)
-    return [
-        (n, rule) for n, k in pairs for rule, x in slots.items() if f"{entries}.{k}.{x}" in flat
-    ]
+    for name, key in zip(names, keys, strict=True):
+        momentum, moment = (flat.get(f"{entries}.{key}.{state.KEYS[x]}") for x in _SLOTS)
+        if group["use_muon"] or momentum is not None:
+            yield name, MUON, getattr(momentum, "ndim", 0)
+        elif group["use_muon"] is False or moment is not None:  # Otherwise the group has both.
+            yield name, ADAMW, 0
 
 
 def _flattened(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -91,7 +101,7 @@ def _flattened(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _distributed(folder: Any) -> dict[str, Any]:
-    """Returns every key of a distributed checkpoint, with the values of just the groups' fields."""
+    """Returns the groups of a distributed checkpoint, and its tensors without their values."""
     import torch.distributed.checkpoint as dcp  # It takes a second to import.
 
     if not pathlib.Path(folder, ".metadata").exists():
@@ -99,9 +109,10 @@ def _distributed(folder: Any) -> dict[str, Any]:
             f"{folder} is no distributed checkpoint, since it has no .metadata. Give saved_rules "
             "the optimizer's own file or folder, such as a Trainer's optimizer.pt."
         )
-    keys = dict.fromkeys(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
-    fields = dict.fromkeys(filter(_FIELD.fullmatch, keys))
+    held = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    shapes = {k: torch.empty(x.size, device="meta") for k, x in held.items() if hasattr(x, "size")}
+    fields = dict.fromkeys(filter(_FIELD.fullmatch, held))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is")
         dcp.load(fields, checkpoint_id=folder, no_dist=True)
-    return keys | fields
+    return shapes | fields

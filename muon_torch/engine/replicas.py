@@ -64,6 +64,7 @@ def difference(shards: Sequence[ParamShard]) -> ValueError | None:
     names = []
     places = ((x.layout.grid, x.layout.replica_axes, x.grad.device) for x in shared)
     for (grid, axes, _), same in positions_by(places).items():
+        assert grid is not None
         ours = torch.stack([_fingerprint(shared[i].grad) for i in same])
         extremes = torch.stack([ours, -ours])
         dist.all_reduce(extremes, dist.ReduceOp.MAX, group=grid.peers(axes).group)

@@ -7,7 +7,8 @@ from importlib.metadata import distribution
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.optimizer import move_to_device
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from tests.torch_twin.layouts import ddp, fsdp
@@ -75,9 +76,10 @@ def test_a_first_step_with_zeros_is_counted(rate, scale):
     assert counts(trial.run(1)) == [2, 2]
 
 
-def test_a_trainer_that_moves_a_fresh_state_dict_allocates_nothing():
+def test_accelerate_gets_no_state_to_copy_before_it_shards_the_model(request):
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
     trial = small_trial()
-    trial.optimizer.load_state_dict(move_to_device(trial.optimizer.state_dict(), "meta"))
+    Accelerator(cpu=True).prepare(trial.optimizer)
     assert len(trial.optimizer.state) == 0
     trial.run(2)
 

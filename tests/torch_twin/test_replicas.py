@@ -135,10 +135,11 @@ def _unreduced():
     model.mix.weight.grad *= -1 if rank else 1
     with pytest.raises(ValueError, match=r"'mix.weight' have different gradients"):
         Muon(model, process_group=world).step()
-    check_alone(model, Muon(model, process_group=world, share_replicas=False))
 
     model.mix.weight.grad *= -1.001 if rank else 1  # Only rounding is left.
     Muon(model, process_group=world).step()
+    model.mix.weight.grad *= -1 if rank else 1
+    check_alone(model, Muon(model, process_group=world, share_replicas=False))
 
 
 def _unreduced_in_one_shard():

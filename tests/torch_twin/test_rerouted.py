@@ -27,7 +27,11 @@ def was_read_by_layers(folder):
 
 
 def has_moved(folder):
-    return was_read_by_layers(folder) and folder.name != "refined"
+    return was_read_by_layers(folder) and (folder.name == "mlp" or folder == FIRST / "moved")
+
+
+def own_rules(folder):
+    return problem.ROUTINGS[folder.parent.name].get("rules")
 
 
 def resume(folder, source, sharded=False, **keywords):
@@ -59,15 +63,20 @@ def test_the_same_program_resumes_unless_a_parameter_has_moved(folder, source):
 @each_folder
 @pytest.mark.parametrize("source", FILES)
 def test_saved_rules_open_every_format(folder, source):
-    keywords = {"rules": saved_rules(folder / FILES[source])}
+    keywords = {"rules": saved_rules(folder / FILES[source], own_rules(folder))}
     if source == "interop" and was_read_by_layers(folder) and folder.name == "refined":
-        keywords["no_decay"] = ["*.bias"]  # A file leaves the decays to the program.
+        keywords["no_decay"] = ["*.bias"]  # These files do not record the decays.
     resume(folder, source, **keywords)
 
 
 def _on_more_ranks():
     for folder in FOLDERS:
-        resume(folder, "distributed", True, rules=saved_rules(folder / "distributed"))
+        resume(
+            folder,
+            "distributed",
+            True,
+            rules=saved_rules(folder / "distributed", own_rules(folder)),
+        )
 
 
 def test_saved_rules_open_a_distributed_checkpoint_on_more_ranks():
@@ -80,8 +89,8 @@ def test_saved_rules_read_a_loaded_tree_and_keep_the_runs_own_matrices():
     assert {name: rule for name, rule in rules.items() if rule != "adamw"} == {
         "conv.weight": Matrix(split=2),
         "mix.weight": "muon",
-        "gate_up_proj.weight": "muon",
-        "actor.weight": "muon",
+        "gate_up_proj.weight": Matrix(),
+        "actor.weight": Matrix(),
     }
     assert rules["fc.weight"] == "adamw"
 

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import pickletools
+from functools import partial
 
 import pytest
 import torch
@@ -37,22 +38,22 @@ def start(dtype=torch.float32, **options):
     return trial
 
 
+# Each of these reads a checkpoint, which torch does in place, and returns the call that loads it.
 def by_state_dict(source, target, _):
-    target.optimizer.load_state_dict(through_a_file(source.optimizer.state_dict()))
+    return partial(target.optimizer.load_state_dict, through_a_file(source.optimizer.state_dict()))
 
 
 def by_distributed_checkpoint(source, target, folder):
     dcp.save(get_optimizer_state_dict(source.model, source.optimizer), checkpoint_id=folder)
-    dcp.load(
-        state := get_optimizer_state_dict(target.model, target.optimizer), checkpoint_id=folder
-    )
-    set_optimizer_state_dict(target.model, target.optimizer, state)
+    state = get_optimizer_state_dict(target.model, target.optimizer)
+    dcp.load(state, checkpoint_id=folder)
+    return partial(set_optimizer_state_dict, target.model, target.optimizer, state)
 
 
 def by_template(source, target, folder):
     dcp.save({"optimizer": source.optimizer}, checkpoint_id=folder)
     dcp.load({"optimizer": (state := target.optimizer.state_dict())}, checkpoint_id=folder)
-    target.optimizer.load_state_dict(state)
+    return partial(target.optimizer.load_state_dict, state)
 
 
 each_way = pytest.mark.parametrize("load", [by_state_dict, by_distributed_checkpoint, by_template])
@@ -75,7 +76,13 @@ def assert_refused(target, words, load, *arguments):
 @each_way
 def test_a_fresh_optimizer_gets_all_of_the_state(load, tmp_path):
     source, target = start(normuon=True).advance(2), start(normuon=True)
-    load(source, target, tmp_path)
+    load(source, target, tmp_path)()
+    assert_goes_on(source, target)
+
+
+def test_a_fresh_state_dict_is_filled_in_place(tmp_path):
+    source, target = start().advance(2), start()
+    by_template(source, target, tmp_path)
     assert_goes_on(source, target)
 
 
@@ -83,7 +90,7 @@ def test_a_fresh_optimizer_gets_all_of_the_state(load, tmp_path):
 @pytest.mark.parametrize("keyword", ROUTING)
 def test_routing_that_is_not_repeated_goes_on(keyword, load, tmp_path):
     source, target = start(**{keyword: ROUTING[keyword][0]}).advance(2), start().advance(1)
-    load(source, target, tmp_path)
+    load(source, target, tmp_path)()
     assert_goes_on(source, target)
 
 
@@ -91,7 +98,7 @@ def test_routing_that_is_not_repeated_goes_on(keyword, load, tmp_path):
 @pytest.mark.parametrize("keyword", ROUTING)
 def test_routing_that_is_contradicted_names_its_keyword(keyword, load, tmp_path):
     source, target = (start(**{keyword: value}).advance(1) for value in ROUTING[keyword])
-    assert_refused(target, f"{keyword} gave 'w'", load, source, target, tmp_path)
+    assert_refused(target, f"{keyword} gave 'w'", load(source, target, tmp_path))
 
 
 def test_a_run_can_be_changed_on_purpose():
@@ -118,16 +125,16 @@ def test_a_variant_that_is_not_repeated_goes_on_or_is_named(keyword, load, tmp_p
     source, target = start(torch.bfloat16, **{keyword: VARIANTS[keyword]}), start(torch.bfloat16)
     source.advance(2)
     if load is by_state_dict or keyword == "dion_fraction":  # No tensor is left unread.
-        load(source, target, tmp_path)
+        load(source, target, tmp_path)()
         assert_goes_on(source, target)
     else:
-        assert_refused(target, f"pass {keyword}=True", load, source, target, tmp_path)
+        assert_refused(target, f"pass {keyword}=True", load(source, target, tmp_path))
 
 
 @pytest.mark.parametrize("keyword", ["hyperball", "dion_fraction"])
 def test_a_variant_that_the_saved_run_lacks_is_named(keyword):
     source, target = start().advance(1), start(**{keyword: VARIANTS[keyword]})
-    assert_refused(target, f"{keyword} was off", by_state_dict, source, target, None)
+    assert_refused(target, f"{keyword} was off", by_state_dict(source, target, None))
 
 
 @pytest.mark.parametrize(
@@ -181,7 +188,7 @@ def test_a_float16_momentum_of_an_older_run_is_widened():
 
 
 def test_a_pickle_names_no_module_of_ours_but_the_optimizers():
-    clip = QKClip({"": Attention(1, query="up", key="up")})
+    clip = QKClip({"": Attention(1, query="up", key="mix")})
     rules = {"mix.weight": Matrix(split=(5, 6)), "norm.*": "frozen"}
     optimizer = Muon(Net(), torch.tensor(0.1), rules=rules, lr_scale={"up.*": 2.0})
     optimizer.qk_clip = clip

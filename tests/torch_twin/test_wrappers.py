@@ -220,7 +220,7 @@ def test_steps_inside_the_backward_pass():
 
 
 def test_a_float16_momentum_is_refused():
-    with pytest.raises(ValueError, match="momentum_dtype='float16'.*bfloat16"):
+    with pytest.raises(ValueError, match=r"momentum_dtype='float16'.*bfloat16"):
         Muon(Net(), momentum_dtype="float16")
 
 
