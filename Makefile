@@ -17,13 +17,14 @@ NEWEST := $(VENV)-newest
 OLDEST := $(VENV)-oldest
 GPU := $(VENV)-gpu
 TITAN := $(VENV)-torchtitan
+STORED := $(wildcard tests/*_twin/test_release.py tests/*_twin/test_rerouted.py)
 TRAINERS := tests/trainers/requirements
 # One thread per process, and neighbouring tests together, so that they share compilations and ranks.
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 PYTEST := -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
 # Tests would fault in fresh pages for every large array. Benchmarks keep glibc's defaults.
 KEEP_PAGES := glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
-test test-newest test-oldest test-slow test-trainers: export GLIBC_TUNABLES := $(KEEP_PAGES)
+test test-releases test-newest test-oldest test-slow test-trainers: export GLIBC_TUNABLES := $(KEEP_PAGES)
 # The benchmarks import one optimizer from each. Their own requirements are large or CUDA-only.
 PEERS := gram-newton-schulz==0.1.6 heavyball==3.2.1 muon-fsdp2==0.3.0 torchtitan==0.4.0
 # The census builds models from these. This torchvision is the one made for torch 2.13.
@@ -34,7 +35,7 @@ FLOORS := numpy==1.26.4 torch==2.11.0 transformers==5.3.0 accelerate==1.10.0
 CUDA_LOWERING := jax==0.12.1 jaxlib==0.12.1 jax-cuda13-plugin==0.12.1 jax-triton==0.4.1 triton==3.9.0
 
 .PHONY: help demo test test-newest test-oldest test-slow test-tpu test-gpu lint format docs
-.PHONY: test-trainers torchtitan
+.PHONY: test-releases test-census test-trainers torchtitan
 .PHONY: census notebooks bench bench-variants kernel-build install peers newest oldest tpu-compiler gpu-environment
 
 help: ## list the targets and settings
@@ -47,9 +48,15 @@ demo: $(VENV)/.demo ## train with Muon and AdamW on a mesh, and compare the twin
 test: install ## run the tests
 	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) $(PYTEST) $(ARGS)
 
-test-newest: newest $(NEWEST)/.cuda ## run the JAX tests on the newest JAX, without torch
+test-releases: install ## resume what each release stored, in every format
+	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) $(PYTEST) -m stored $(STORED) $(ARGS)
+
+test-census: $(VENV)/.census ## route a sample of the census; test-slow has all of it
+	$(ONE_THREAD) $(PY) -m pytest -m census tests/census $(ARGS)
+
+test-newest: newest $(NEWEST)/.cuda ## run the quick JAX tests on the newest JAX, without torch
 	$(ONE_THREAD) JAX_PLATFORMS=cpu $(NEWEST)/bin/python $(PYTEST) \
-		-m "not (pinned_jax or tpu_compiler or jax_triton or gpu)" tests/core tests/jax_twin $(ARGS)
+		-m "not (slow or pinned_jax or tpu_compiler or jax_triton or gpu)" tests/core tests/jax_twin $(ARGS)
 	PYTHONPATH=$(NEWEST)/cuda TRITON_INTERPRET=0 JAX_PLATFORMS=cpu $(NEWEST)/bin/python -m pytest \
 		-m jax_triton tests/jax_twin/test_triton_lowering.py
 

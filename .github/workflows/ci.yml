@@ -4,30 +4,27 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
   check:
-    name: ${{ matrix.stage }}
+    name: .ci/run ${{ matrix.stages }}
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - { stage: lint, python: "3.11" }
-          - { stage: test, python: "3.11" }
-          - { stage: test-newest, python: "3.13" }
-          - { stage: test-oldest, python: "3.11" }
-          - { stage: test-slow, python: "3.11" }
-          - { stage: test-trainers, python: "3.11" }
-          - { stage: test-tpu, python: "3.11" }
+        # Every change passes the gate. The long checks run each night, or on request.
+        stages: ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name) && '[""]' || '["all", "test-tpu"]') }}
     env:
       # Set this repository variable to PyTorch's CPU index to spare several GB of CUDA libraries.
       TORCH_INDEX: ${{ vars.TORCH_INDEX }}
@@ -35,5 +32,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
-      - run: .ci/run ${{ matrix.stage }}
+          python-version: | # The last is the default. The newest JAX needs the other.
+            3.13
+            3.11
+      - run: .ci/run ${{ matrix.stages }}

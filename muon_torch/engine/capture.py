@@ -13,6 +13,10 @@ FROZEN_RATE = (
     "A CUDA graph is capturing a learning rate that is on the host, so every replay will use this "
     "one. Pass capturable=True to let a scheduler move it."
 )
+SCHEDULED_RATE = (
+    "A CUDA graph would keep this learning rate in every replay, whatever its scheduler does. Pass "
+    "capturable=True to Muon."
+)
 REPLACED_RATE = (
     "A group's lr was replaced by a number, which every replay of this CUDA graph would keep. "
     'Write group["lr"].fill_(rate) instead, or take one ordinary step before the capture.'

@@ -187,6 +187,8 @@ class Engine:
         if capture.has_host_rate(request.groups):
             if request.capturable:
                 raise ValueError(capture.REPLACED_RATE)
+            if any("initial_lr" in group for group in request.groups):
+                raise ValueError(capture.SCHEDULED_RATE)
             self._warn_once(capture.FROZEN_RATE)
         self.rates.keep_alive(request.groups)
         return settings, self._binding.stepping(agreement.Flags(False, {}, [], [], False))

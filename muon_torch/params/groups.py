@@ -86,12 +86,12 @@ def route(
 
     Bare parameters are numbered from `count`, unless they need their names or `look_up` is set.
     """
-    given, described, is_first = [*map(_checked, groups)], [], not count
+    given, described, first = [*map(_checked, groups)], [], count
     for group in given:
         described.append(_describe(group, count))
         count += len(described[-1])
     if look_up or any(_needs_names(g, x, router) for g, x in zip(given, described, strict=True)):
-        described, others = _looked_up(described, is_first)
+        described, others = _looked_up(described, is_first=not first)
         known = others or known
 
     requests = []
@@ -110,7 +110,15 @@ def route(
             if found.rule != FROZEN:
                 sparse = tensor.layout != torch.strided
                 check_array(f"Parameter {found.param.name!r}", found.param.dtype, sparse)
-    _warn_of_unnamed_tables([found for group in routed for found in group.routes.values()])
+    if table := _unnamed_table([found for group in routed for found in group.routes.values()]):
+        if not look_up and owners.is_a_model([x for params in described for x in params]):
+            return route(given, router, known, first, look_up=True)
+        warnings.warn(
+            f"Muon cannot tell whether {table.name!r} of shape {table.shape} is a hidden weight, "
+            "an embedding or an output head, because it has no name. It gets Muon. Use "
+            "Muon(model), or say which it is with use_muon in its group.",
+            stacklevel=4,
+        )
     return routed
 
 
@@ -331,17 +339,12 @@ def _with_unnamed_matrices(router: Router, params: Sequence[Param]) -> list[Para
     return marked
 
 
-def _warn_of_unnamed_tables(routes: Sequence[Route]) -> None:
+def _unnamed_table(routes: Sequence[Route]) -> Param | None:
     """A table or a head has more rows than columns, and no layer has as many inputs."""
     inputs = {found.view.fan_in for found in routes if found.view}
     for found in routes if len(routes) > 1 else ():
         if found.param.facts.unnamed and found.rule == MUON:
             rows, columns = found.param.shape
             if rows > columns and rows not in inputs:
-                warnings.warn(
-                    f"Muon cannot tell whether {found.param.name!r} of shape {found.param.shape} "
-                    "is a hidden weight, an embedding or an output head, because it has no name. "
-                    "It gets Muon. Use Muon(model), or say which it is with use_muon in its group.",
-                    stacklevel=5,
-                )
-                return
+                return found.param
+    return None

@@ -1,7 +1,7 @@
 """Finds the objects that hold a parameter, where a trainer hands over nothing but the tensor.
 
-A tensor does not know its module, nor a module the wrapper around it. The garbage collector lists
-every live object, so we ask it. That needs no global hook and no order of imports.
+A tensor does not know its module. The garbage collector lists every live object, so we ask it. That
+needs no global hook and no order of imports.
 """
 
 import gc
@@ -41,6 +41,11 @@ def models(tensors: Collection[torch.Tensor], is_first: bool) -> list[nn.Module]
     whole = (x for root in outermost[:1] for x in root.modules() if _holds_just(x, wanted))
     *_, innermost = None, *whole
     return [innermost] if is_first and innermost is not None else outermost
+
+
+def is_a_model(tensors: Collection[torch.Tensor]) -> bool:
+    """Says whether these are all of some model's parameters, and not a choice among them."""
+    return any(_holds_just(model, set(tensors)) for model in models(tensors, is_first=True))
 
 
 def _holds_just(module: nn.Module, tensors: set[torch.Tensor]) -> bool:

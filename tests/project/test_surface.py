@@ -7,6 +7,8 @@ import pytest
 from tests.release import problem, surface
 
 each_release = pytest.mark.parametrize("release", problem.RELEASES, ids=lambda path: path.name)
+# The defaults that CHANGELOG.md changes: keyword, then, now.
+CHANGED = {("stochastic_rounding", "False"): "None"}
 
 
 def test_the_first_release_is_pinned():
@@ -17,6 +19,7 @@ def test_the_first_release_is_pinned():
 def test_signatures_only_gain_optional_keywords(release):
     now = surface.signatures()
     for name, before in json.loads((release / "signatures.json").read_text()).items():
+        before = [[x, kind, CHANGED.get((x, default), default)] for x, kind, default in before]
         assert [parameter for parameter in now[name] if parameter in before] == before, name
         positional = [parameter for parameter in before if parameter[1].startswith("POSITIONAL")]
         assert now[name][: len(positional)] == positional, name

@@ -109,6 +109,13 @@ def test_a_rate_that_a_graph_would_freeze_warns():
         trial.run(1)
 
 
+def test_a_scheduled_rate_that_a_graph_would_freeze_is_refused():
+    trial = Trial(bag(w=(6, 12))).run(1)
+    torch.optim.lr_scheduler.ExponentialLR(trial.optimizer, 0.5)
+    with capturing(), pytest.raises(ValueError, match=r"scheduler.*capturable=True"):
+        trial.run(1)
+
+
 def test_a_number_assigned_as_the_rate_lands_in_the_tensor_that_a_graph_reads():
     trial = Trial(bag(w=(6, 12)), capturable=True).run(1)
     (group,) = trial.optimizer.param_groups

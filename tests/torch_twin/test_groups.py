@@ -41,6 +41,13 @@ def test_bare_matrices_go_to_muon():
     Trial(bag(a=(6, 8), b=(8, 4)), build=lambda model, **o: Muon(model.parameters(), **o)).run()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_model_of_nothing_but_matrices_keeps_its_table_from_muon():
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8, False), nn.Linear(8, 50, False))
+    tables = dict.fromkeys(["0.weight", "2.weight"], ADAMW)
+    Trial(model, tables, build=lambda model, **o: Muon(model.parameters(), **o)).run(1)
+
+
 def test_a_bare_mix_is_refused():
     with pytest.raises(ValueError, match=r"Muon\(model\)"):
         Muon(Transformer().parameters())

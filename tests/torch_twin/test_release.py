@@ -10,6 +10,7 @@ import torch
 from tests.release import in_torch, problem
 from tests.torch_twin.ranks import run_on_ranks
 
+pytestmark = pytest.mark.stored
 each_release = pytest.mark.parametrize("release", problem.RELEASES, ids=problem.label)
 
 

@@ -15,7 +15,7 @@ from tests.release.rerouted import MODELS, TorchRun
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import assert_identical, snapshot
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = [pytest.mark.stored, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 FOLDERS = problem.rerouted_folders(MODELS)
 FILES = {"state_dict": "state_dict.pt", "distributed": "distributed", "interop": "run.safetensors"}
 FIRST = problem.RELEASES[0] / "rerouted"
