@@ -101,7 +101,6 @@ def wants_check(ns_kernel: str | None) -> bool:
     return ns_kernel in (None, "auto")
 
 
-CHECK_SHAPES = {"wide": (136, 520), "tall": (200, 72), "square": (520, 520), "odd": (72, 131)}
 CHECK_STEPS = 3  # Two on the Gram matrix and a standard one launch every kind of product.
 # Several times what rounding does to a Gaussian matrix, and far less than a misplaced tile would.
 CHECK_LIMITS = {"float16": 2e-2, "bfloat16": 1e-1}

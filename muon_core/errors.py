@@ -24,6 +24,9 @@ _FOREIGN = {
     "muon_weight_dimension_numbers": "rules",
 }
 
+# The keywords behind the slots that have another name.
+_ADDED_BY = {"master": "master_weights", "radius": "hyperball", "momentum_scale": "momentum_dtype"}
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -102,10 +105,16 @@ def compare_state(
     name: str, expected: dict[str, tuple[int, ...]], found: dict[str, tuple[int, ...]]
 ) -> list[str]:
     """Lists how one parameter's state differs from what it should be, given shapes by slot."""
-    problems = [f"{name!r} lacks its {slot}" for slot in expected if slot not in found]
+    problems = [
+        f"{name!r} lacks its {slot}{_source(slot)}" for slot in expected if slot not in found
+    ]
     for slot, shape in found.items():
         if slot not in expected:
-            problems.append(f"{name!r} has a {slot} that it should not have")
+            problems.append(f"{name!r} has a {slot} that it should not have{_source(slot)}")
         elif shape != expected[slot]:
             problems.append(f"{name!r} has a {slot} of shape {shape}, not {expected[slot]}")
     return problems
+
+
+def _source(slot: str) -> str:
+    return f" (from the keyword {_ADDED_BY[slot]})" if slot in _ADDED_BY else ""

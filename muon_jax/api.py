@@ -228,11 +228,12 @@ def orthogonalize(
         raise bad_value("x", type(x), "one array; for a tree, map orthogonalize over it")
     x = x if tree.is_sparse(x) else jnp.asarray(x)
     check_matrices(x.shape, x.dtype.name, tree.is_sparse(x))
-    iteration = first_use.iteration(options, ns_kernel)
+    view = View.of("x", x.shape, Matrix(-1, -2)) if x.size else None
+    iteration = first_use.iteration(options, ns_kernel, [(view, x.dtype.name)] if view else [])
     iteration.backend.check_dtype("x", x.dtype.name)
-    if x.size == 0:
+    if view is None:
         return x
-    matrices = Matrices(View.of("x", x.shape, Matrix(-1, -2)), Shardings.of_block(x))
+    matrices = Matrices(view, Shardings.of_block(x))
     wide = x.astype(working_dtype(x.dtype.name))
     share = not matrices.layout.manual  # Along the caller's own axes, blocks are not replicas.
     (result,) = step.orthogonalize([wide], [matrices], options.eps, iteration, share)

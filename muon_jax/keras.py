@@ -32,6 +32,9 @@ _KERAS_KEYWORDS = (
     "name",
 )
 
+# An optimizer that has not been built has only its counter and its rate.
+_UNBUILT_VARIABLES = 2
+
 
 @keras.saving.register_keras_serializable(package="muon_twins")
 class Muon(keras.optimizers.Optimizer):
@@ -100,7 +103,22 @@ class Muon(keras.optimizers.Optimizer):
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> "Muon":
         """Undoes `get_config`."""
-        return cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
+        options = keras.saving.deserialize_keras_object(dict(config), custom_objects)
+        if options.get("momentum_dtype") == "float16":  # Its values load into float32 exactly.
+            del options["momentum_dtype"]
+        return cls(**options)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Raises for a saved state that does not fit, where Keras would warn and drop it."""
+        stored, own = len(store.keys()), len(self.variables)
+        if self.built and stored > _UNBUILT_VARIABLES and stored != own:
+            raise ValueError(
+                f"The saved optimizer has {stored} variables and this one has {own}, so it had "
+                "other rules or options. To resume it, load the model with compile=False, compile "
+                "it with a Muon that has those, and call optimizer.build and then load_weights. "
+                "For the weights alone, load them before you compile."
+            )
+        super().load_own_variables(store)
 
     def _backend_update_step(self, grads: Sequence[Any], variables: Sequence[Any], _: Any) -> None:
         """Updates all variables at once, so that their matrices share one exchange."""

@@ -117,7 +117,8 @@ class Optimizer:
         later = neighbours.check_followers(_final_updates(shards, enabled), self._warn_once)
         for name, factor in later.items():
             shards[name].later_factor = factor
-        iteration = first_use.iteration(self.options, self.ns_kernel)
+        matrices = ((x.view, x.grad.dtype.name) for x in shards.values() if x.route.rule == MUON)
+        iteration = first_use.iteration(self.options, self.ns_kernel, matrices)
         steps = step.run(shards, self.options, iteration, enabled, count)
         new = {name: shard.state for name, shard in shards.items()}
 

@@ -12,7 +12,7 @@ from muon_core.arithmetic.diagnostics import FIGURES
 from muon_core.errors import compare_state, state_misfit
 from muon_core.options import Options
 from muon_core.routing import ADAMW, MUON, Route
-from muon_core.variants import NEURON_SLOTS, VARIANTS
+from muon_core.variants import NEURON_SLOTS
 from muon_jax.params import tree
 from muon_jax.params.layout import Layout
 
@@ -29,12 +29,7 @@ _FIGURES = "diagnostics"
 # The key in `slots` of int8 momentum. In the usual field, Flax could restore it as values.
 _CODES = "momentum_codes"
 
-# The keyword that adds each optional slot.
-_KEYWORDS = {"master": "master_weights"} | {
-    slot: variant.keyword
-    for variant in VARIANTS
-    for slot in (*variant.slots, *variant.neuron_slots)
-}
+_SAVED = "with an optimizer that has rules=muon_jax.saved_rules(checkpoint)"
 
 
 class MuonState(NamedTuple):
@@ -180,7 +175,6 @@ def check(
 ) -> None:
     """Raises unless `slots` is what `create` makes for parameters that look like `shapes` here."""
     problems = [f"{name!r} is in the state only" for name in slots if name not in routes]
-    odd: set[str] = set()
     for name, route in routes.items():
         if route.param.trainable:
             expected = {
@@ -190,10 +184,10 @@ def check(
             found = {slot: array.shape for slot, array in slots.get(name, {}).items()}
             _check_rule(name, route.rule, found)
             problems += compare_state(name, expected, found)
-            odd |= expected.keys() ^ found.keys() if found else set()
+            if expected and not found:  # Orbax leaves out what its template does not have.
+                problems.append(f"if it was saved with other rules, restore it again {_SAVED}")
     if problems:
-        keywords = sorted({_KEYWORDS[slot] for slot in odd if slot in _KEYWORDS})
-        raise state_misfit([*problems, *(f"it was made with another {x}" for x in keywords)])
+        raise state_misfit([*dict.fromkeys(problems)])
 
 
 def check_values(state: State, slots: Mapping[str, Slots]) -> None:
@@ -228,8 +222,7 @@ def _check_rule(name: str, rule: str, slots: Collection[str]) -> None:
     if slots and saved != rule:
         raise ValueError(
             f"The state does not fit: it was made with the rule {saved!r} for {name!r}, and this "
-            f"optimizer has {rule!r}. To go on with the saved run, build the optimizer with "
-            "rules=muon_jax.saved_rules(checkpoint)."
+            f"optimizer has {rule!r}. Resume the saved run {_SAVED}."
         )
 
 

@@ -1,6 +1,7 @@
 """Trains a small transformer with Muon and with AdamW, while the PyTorch twin follows Muon."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -27,7 +28,8 @@ def sweep(task: Task, steps: int) -> float:
 def race(task: Task, peak: float, steps: int) -> tuple[report.Curve, report.Curve, float]:
     """Trains side by side. Returns Muon's curve, AdamW's, and the twins' final difference."""
     rate = recipe.schedule(peak, steps)
-    muon_run = task.train(recipe.muon(rate, task.shardings), steps)
+    optimizer = recipe.muon(rate, task.shardings)
+    muon_run = task.train(optimizer, steps)
     adamw_run = task.train(recipe.adamw(rate), steps)
     twin = Twin(task.params, rate, recipe.MAX_NORM, **recipe.OPTIONS)
 
@@ -41,6 +43,7 @@ def race(task: Task, peak: float, steps: int) -> tuple[report.Curve, report.Curv
             adamw_losses[n] = task.evaluate(adamw.params)
             gap = twin.difference(muon.params)
             print(f"{n:5} {muon_losses[n]:7.3f} {adamw_losses[n]:7.3f} {gap:16.1e}", flush=True)
+    print(f"\nJAX:     {task.runs_on(optimizer)}\nPyTorch: {twin.ran_on()}")
     return muon_losses, adamw_losses, gap
 
 
@@ -84,5 +87,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The twins share a card.
     jax.config.update("jax_num_cpu_devices", 4)  # Used only where there is no accelerator.
     main()

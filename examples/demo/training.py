@@ -68,6 +68,14 @@ class Task:
         """Returns the loss on held-out text, in nats per byte."""
         return float(self._evaluate(params, self.held_out))
 
+    def runs_on(self, optimizer: optax.GradientTransformation) -> str:
+        """Names the devices, and the back end that shows in the optimizer's program."""
+        state = optimizer.init(self.params)
+        program = jax.jit(optimizer.update).lower(self.params, state, self.params).as_text()
+        devices = self._by_row.mesh.devices
+        backend = "triton" if "triton_kernel_call" in program else "plain"
+        return f"{devices.size} x {devices.flat[0].device_kind}, {backend} back end"
+
     def train(self, optimizer: optax.GradientTransformation, steps: int) -> Iterator[Step]:
         """Trains from the initial parameters, and yields after each step."""
 

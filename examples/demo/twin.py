@@ -73,8 +73,10 @@ class Twin:
     ) -> None:
         self.start = to_torch(params)
         self.max_norm = max_norm
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.model = Transformer()
         self.model.load_state_dict(self.start)
+        self.model.to(self.device)
         self.optimizer = muon_torch.Muon(self.model, lr=1.0, **options)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda step: float(schedule(step))
@@ -83,16 +85,21 @@ class Twin:
     def step(self, grads: nnx.State) -> None:
         """Clips the gradients and applies them."""
         for name, grad in to_torch(grads).items():
-            self.model.get_parameter(name).grad = grad
+            self.model.get_parameter(name).grad = grad.to(self.device)
         nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm)
         self.optimizer.step()
         self.scheduler.step()
+
+    def ran_on(self) -> str:
+        """Names the device and the back end of the latest step."""
+        card = torch.cuda.get_device_name() if self.device.type == "cuda" else "cpu"
+        return f"{card}, {self.optimizer.backend} back end"
 
     def difference(self, params: nnx.State) -> float:
         """Returns the worst distance from `params`, relative to how far that weight has moved."""
         ours = self.model.state_dict()
         gaps = [
-            (ours[name] - theirs).norm() / (theirs - self.start[name]).norm()
+            (ours[name].cpu() - theirs).norm() / (theirs - self.start[name]).norm()
             for name, theirs in to_torch(params).items()
         ]
         return torch.stack(gaps).max().item()

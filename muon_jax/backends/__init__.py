@@ -15,7 +15,7 @@ def of(backend: Backend) -> Plain:
         except ImportError as error:
             raise ValueError(
                 "ns_kernel='triton' needs jax-triton. Install muon-twins[jax-triton], which needs "
-                "Python 3.12, or use None."
+                "Python 3.12, or use 'auto'."
             ) from error
         _implementations[TRITON] = Triton()
     return _implementations[backend]

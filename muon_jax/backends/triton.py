@@ -1,10 +1,11 @@
 """The Triton back end: the kernel of the torch twin, launched through `jax-triton`.
 
-XLA fuses the element-wise stages by itself, so only the symmetric products change. Only `ns_kernel`
-imports this module, so that Triton stays optional.
+XLA fuses the element-wise stages by itself, so only the symmetric products change. This module is
+imported only once it is chosen, so that Triton stays optional.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -46,6 +47,7 @@ class _KernelProducts(Products):
         return _product(a, b, alpha, beta, False)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
 def _product(a: jax.Array, b: jax.Array, alpha: float, beta: float, by_columns: bool) -> jax.Array:
     """Returns alpha a b^T + beta a, or alpha a^T b if `by_columns`."""
 
@@ -74,3 +76,14 @@ def _product(a: jax.Array, b: jax.Array, alpha: float, beta: float, by_columns: 
         return lax.pcast(out, axes, to="varying") if axes else out
 
     return call(a, b)
+
+
+@_product.defjvp
+def _derivative(alpha: float, beta: float, by_columns: bool, primals: Any, tangents: Any) -> Any:
+    """The kernel has none, so XLA's products supply it."""
+
+    def plain(a: jax.Array, b: jax.Array) -> jax.Array:
+        product = alpha * (a.mT @ b if by_columns else a @ b.mT)
+        return product + beta * a if beta else product
+
+    return _product(*primals, alpha, beta, by_columns), jax.jvp(plain, primals, tangents)[1]

@@ -16,6 +16,10 @@ from muon_jax.params import boxes, tree
 
 _FUSED_AXES = ("qkv", "kv_fused", "gate_up")
 
+# What the latest `init` saw of a model, by all of its names and shapes. `inject_hyperparams` makes
+# a new optimizer for each step, which has no other way to know.
+_AT_INIT: dict[frozenset[Any], dict[str, Facts]] = {}
+
 
 class Memory:
     """Keeps the facts that `init` saw, since steps often get the arrays without their boxes."""
@@ -32,6 +36,9 @@ class Memory:
             self._seen |= {
                 name: (shape, found.get(name, Facts())) for name, shape in shapes.items()
             }
+            _AT_INIT[frozenset(shapes.items())] = found
+        elif not self._seen:
+            return _AT_INIT.get(frozenset(shapes.items()), {}) | found
         known = {n: facts for n, (shape, facts) in self._seen.items() if shapes.get(n) == shape}
         return known | found
 

@@ -413,3 +413,17 @@ def test_explain_shows_rate_decay_and_sharding():
     up, bias = report.routes["up"], report.routes["bias"]
     assert (up.rate, up.decay, bias.rate, bias.decay) == (0.01, 0.1, 0.02, None)
     assert re.search(r"up .* 0\.01 +0\.1 +\w+\('x', None\)", str(report))
+
+
+def test_injected_steps_know_what_the_boxes_told_init():
+    def boxed(*names):
+        return nn.Partitioned(jax.ShapeDtypeStruct((4, 8, 6), jnp.float32), names)
+
+    # Without the axes' names, this bias would make one matrix of the kernel.
+    bias = jax.ShapeDtypeStruct((8, 6), jnp.float32)
+    shapes = {"mix": {"kernel": boxed("layers", "embed", "mlp"), "bias": bias}}
+    params, grads = random_like(shapes, 0), nn.unbox(random_like(shapes, 1))
+    tx = optax.inject_hyperparams(lambda rate: muon_jax.muon(**OPTIONS | {"learning_rate": rate}))
+    tx = tx(OPTIONS["learning_rate"])
+    updates, _ = jax.jit(tx.update)(grads, nn.unbox(tx.init(params)), nn.unbox(params))
+    assert_close(by_name(updates), oracle_for(params, {"mix.kernel": STACK}).step(by_name(grads)))

@@ -131,7 +131,7 @@ def test_a_state_made_for_other_parameters_is_refused(shapes, options, culprit):
 def test_a_state_that_lacks_an_options_part_is_refused(option):
     params = optax.tree.cast(ones(PARAMS), jnp.bfloat16)
     state = muon_jax.muon(0.1).init(params)
-    with pytest.raises(ValueError, match=rf"(?s)dense\.(kernel|bias).*another {option}"):
+    with pytest.raises(ValueError, match=rf"dense\.(kernel|bias).*{option}"):
         muon_jax.muon(0.1, **{option: True}).update(params, state, params)
 
 
@@ -151,7 +151,7 @@ def test_a_gradient_of_the_wrong_shape_is_refused():
 def test_a_state_with_the_part_of_an_option_that_is_off_names_the_option(option):
     params = optax.tree.cast(ones(PARAMS), jnp.bfloat16)
     state = muon_jax.muon(0.1, **{option: True}).init(params)
-    with pytest.raises(ValueError, match=f"made with another {option}"):
+    with pytest.raises(ValueError, match=rf"dense\.(kernel|bias).*{option}"):
         muon_jax.muon(0.1).update(params, state, params)
 
 

@@ -94,27 +94,76 @@ def test_xla_fuses_the_stages_around_the_kernel(launches):
     assert sum("%params" in operands for _, operands in passes) == 1
 
 
-def test_the_first_use_check_tells_a_right_kernel_from_a_wrong_one(launches):
-    def check():
-        first_use._triton_works.cache_clear()
-        jax.clear_caches()
-        return first_use._triton_works("float16")
-
-    with mock.patch.multiple(first_use, is_candidate=lambda: True, CHECK_SHAPES={"w": (8, 24)}):
-        assert check() and launches
-        with (
-            mock.patch("muon_kernels.symmetric.tile_count", return_value=0),
-            pytest.warns(UserWarning, match="takes the plain back end.*differs"),
-        ):
-            assert not check()
+@pytest.fixture
+def candidate(launches):
+    """Makes "auto" take the CPU for a card, and forgets earlier checks."""
     first_use._triton_works.cache_clear()
+    first_use._fault.cache_clear()
+    with mock.patch.object(first_use, "is_candidate", return_value=True):
+        yield launches
+    first_use._triton_works.cache_clear()
+    first_use._fault.cache_clear()
+
+
+def traced_step(leaves, **options):
+    trial = Trial(leaves, ns_dtype="float16", **options)
+    tx = trial.muon()
+    return jax.jit(tx.update).lower(trial.params, tx.init(trial.params), trial.params)
+
+
+@pytest.mark.parametrize(
+    ("devices", "options"), [(1, {"ns_method": "gram"}), (2, {}), (2, {"dion_fraction": 0.5})]
+)
+def test_by_default_the_check_runs_each_kind_of_kernel_in_the_step(devices, options, candidate):
+    def kinds():
+        found = {(x["tile"], x["by_columns"], x["dense"] == 16, not x["beta"]) for x in candidate}
+        candidate.clear()
+        return found
+
+    leaves = {"up": Leaf((48, 80), P("x")), "down": Leaf((21, 9))}
+    trial = Trial(leaves, make_mesh(x=devices), ns_dtype="float16", **options)
+    tx = trial.muon()
+    state, update = tx.init(trial.params), jax.jit(tx.update)
+    with jax.set_mesh(trial.mesh):
+        update.eval_shape(trial.params, state, trial.params)
+        checked = kinds()
+        trial.step(update, state, limit=1e-2)
+    assert set() < kinds() <= checked
+
+
+def test_a_wrong_kernel_is_left_out_with_a_warning(candidate):
+    with (
+        mock.patch("muon_kernels.symmetric.tile_count", return_value=0),
+        pytest.warns(UserWarning, match="takes the plain back end.*differs"),
+    ):
+        assert "callback" not in traced_step({"w": Leaf((8, 24))}).as_text()
+
+
+def test_one_of_several_processes_raises_and_does_not_fall_back_alone(candidate):
+    with (
+        mock.patch("muon_kernels.symmetric.tile_count", return_value=0),
+        mock.patch.object(jax, "process_count", return_value=2),
+        pytest.raises(ValueError, match=r"differs.*ns_kernel='plain'"),
+    ):
+        traced_step({"w": Leaf((8, 24))})
+
+
+def test_a_step_with_the_kernel_can_be_differentiated(launches):
+    x, weights = gradients.gaussian((8, 24), 2)
+
+    def gradient(ns_kernel):
+        options = {"ns_kernel": ns_kernel, "ns_dtype": "float32", "ns_steps": 2}
+        return jax.jit(jax.grad(lambda x: (muon_jax.orthogonalize(x, **options) * weights).sum()))
+
+    assert relative_error(gradient("triton")(x), gradient("plain")(x)) < 1e-4
+    assert launches
 
 
 def test_auto_on_a_cpu_is_plain_and_checks_nothing():
-    x = gradients.gaussian((8, 24), 1)[0]
+    x, options = gradients.gaussian((8, 24), 1)[0], {"ns_steps": 1, "ns_dtype": "float16"}
     with mock.patch.object(first_use, "_triton_works", side_effect=AssertionError):
-        auto = muon_jax.orthogonalize(x, ns_kernel="auto", ns_steps=1)
-    np.testing.assert_array_equal(auto, muon_jax.orthogonalize(x, ns_steps=1))
+        auto = muon_jax.orthogonalize(x, **options)
+    np.testing.assert_array_equal(auto, muon_jax.orthogonalize(x, ns_kernel="plain", **options))
 
 
 def test_without_jax_triton_the_error_names_the_extra(monkeypatch):

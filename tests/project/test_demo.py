@@ -26,6 +26,7 @@ def test_a_short_run_learns_a_users_text_and_the_twins_agree(tmp_path, capsys):
     output = capsys.readouterr().out
     assert f"{len(SAMPLE.encode()):,} bytes" in output
     assert "4 data x 2 model" in output
+    assert "JAX:     8 x cpu, plain back end\nPyTorch: cpu, plain back end" in output
     assert number(r"ended at (\d\.\d+)", output) < np.log(text.VOCABULARY) / 2
     assert 0 < number(r"differ by at most (\S+)", output) < 1e-3
     assert (tmp_path / "plots" / "loss.png").read_bytes().startswith(b"\x89PNG")

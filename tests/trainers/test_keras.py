@@ -36,7 +36,7 @@ def muon(rate, **options):
     from muon_jax import Matrix
     from muon_jax.keras import Muon
 
-    rules = {"up/kernel": Matrix(split=(9, 9)), "*": "auto"}
+    rules = {"up/kernel": Matrix(split=(9, 9))}
     return Muon(rate, rules=rules, **OPTIONS | options)
 
 
@@ -120,7 +120,7 @@ def test_a_saved_sequential_model_keeps_its_rules_and_state(keras, tmp_path):
 
     layers = [keras.layers.Dense(4, kernel_initializer="ones", name=n) for n in ("a", "b", "head")]
     model = keras.Sequential([keras.Input((4,)), *layers])
-    model.compile(Muon(0.1, rules={"*b/kernel": "adamw", "*": "auto"}, ns_steps=1), "mse")
+    model.compile(Muon(0.1, rules={"*b/kernel": "adamw"}, ns_steps=1), "mse")
     model.train_on_batch(np.eye(4), np.eye(4))
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
@@ -158,6 +158,48 @@ def test_master_weights_and_variables_without_a_gradient(keras):
     (master,) = (v for v in optimizer.variables if v.name == "down_kernel_master")
     assert relative_error(master.value, oracle.params[name]) < 1e-7
     assert [n for n, x in weights(model).items() if (x != start[n]).any()] == [name]
+
+
+def test_bfloat16_gains_learn(keras):
+    from muon_jax.keras import Muon
+
+    norm = keras.layers.LayerNormalization(center=False, dtype="bfloat16")
+    model = keras.Sequential([keras.Input((8192,)), norm])
+    (gain,), optimizer = model.trainable_variables, Muon(2e-5)
+    with pytest.warns(UserWarning, match="no matrix"):
+        optimizer.build([gain])
+    for _ in range(50):
+        optimizer.apply([keras.ops.ones_like(gain.value)], [gain])
+    assert 1 - np.asarray(gain.value, float).mean() == pytest.approx(50 * 2e-5, rel=0.1)
+
+
+def test_a_saved_state_with_other_rules_is_not_dropped(keras, tmp_path):
+    from muon_jax.keras import Muon
+
+    rules, path = {"head/kernel": "muon"}, tmp_path / "model.keras"
+    model = network(keras, Muon(0.1, rules=rules))
+    fit(model, slice(6))
+    model.save(path)
+
+    def resume(**options):
+        loaded = keras.saving.load_model(path, compile=False)
+        loaded.compile(Muon(0.1, **options), "mse")
+        loaded.optimizer.build(loaded.trainable_variables)
+        loaded.load_weights(path)
+        return loaded.optimizer.variables
+
+    with pytest.raises(ValueError, match="other rules or options"):
+        resume()
+    for ours, saved in zip(resume(rules=rules), model.optimizer.variables, strict=True):
+        np.testing.assert_array_equal(ours.value, saved.value)
+
+
+def test_a_config_with_float16_momentum_opens(keras):
+    from muon_jax.keras import Muon
+
+    optimizer = Muon.from_config(Muon(0.1).get_config() | {"momentum_dtype": "float16"})
+    optimizer.build(network(keras).trainable_variables)
+    assert {v.dtype for v in optimizer.variables if v.name.endswith("momentum")} == {"float32"}
 
 
 def test_what_it_cannot_do_is_refused(keras, monkeypatch):
