@@ -47,7 +47,8 @@ def test_a_changed_byte_loads_nothing(tmp_path):
     with pytest.raises(ValueError, match="checksum"):
         interop.load(path, optimizer)
     assert all(map(torch.equal, model.parameters(), before))
-    assert not any(optimizer.state.values())
+    fresh = sample_model()[1].state_dict()["state"]
+    torch.testing.assert_close(optimizer.state_dict()["state"], fresh, rtol=0, atol=0)
 
 
 def test_master_weights_fill_a_float32_model():
