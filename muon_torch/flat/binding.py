@@ -14,6 +14,7 @@ from muon_core.routing import MUON, Route
 from muon_torch import devices
 from muon_torch.backends.newton_schulz import check_supported
 from muon_torch.distributed import agreement
+from muon_torch.engine import triton_vote
 from muon_torch.flat import plan, state
 from muon_torch.flat.slices import Member
 from muon_torch.params.layout import Layout, Peers
@@ -31,6 +32,7 @@ class Binding:
         routes: Each member's route by name, with the type of its flat tensor.
         signature: The options that `needs` and the traits were made for.
         plan: The members that stepped last, and their exchanges.
+        triton_works: Whether Triton has passed the check of `ns_kernel="auto"` on all ranks.
     """
 
     def __init__(self, members: list[Member], error: Exception | None) -> None:
@@ -43,6 +45,7 @@ class Binding:
         self.routes: dict[str, Route] = {}
         self.signature: Any = None
         self.plan: tuple[list[int], list[plan.Exchange]] | None = None
+        self.triton_works = False
         self._traits: list[Traits] = []
         self._slots: list[list[str]] = []
 
@@ -70,6 +73,23 @@ class Binding:
             dtype = getattr(torch, working_dtype(route.param.dtype))
             self._traits.append(Traits(route, layout, dtype, backend, scale, member.slice.start))
             self._slots.append([*route.state(ours.options)])
+
+    def vote(
+        self,
+        check: triton_vote.Check | None,
+        settings: Sequence[Settings],
+        warn: Callable[[str], None],
+    ) -> None:
+        """Has all ranks `check` Triton's products, which are all that it does here."""
+        uses = triton_vote.product_uses(
+            (state.as_held(member), settings[member.group], plan.work_device(member.slice))
+            for member in self.members
+            if member.route.rule == MUON
+        )
+        self.plan = None
+        self.triton_works = check is not None and triton_vote.Vote().passes(
+            check, uses, self._groups, warn
+        )
 
     def share_flags(self, trouble: bool) -> tuple[bool, list[int], list[int]]:
         """Compares the ranks' gradients.

@@ -1,6 +1,7 @@
 """From the flat tensors that an optimizer holds to a step that every rank has agreed to run."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,16 +28,18 @@ class FlatEngine:
     """Takes the place of `Engine` once the parameters are flat.
 
     DeepSpeed calls `step` once for each of its flat tensors, so each has a binding of its own.
-
-    Attributes:
-        triton_works: Whether Triton's products have passed the check of `ns_kernel="auto"`.
     """
 
     def __init__(self) -> None:
         self._sources = Sources()
         self._bindings: dict[tuple[int, ...], Binding] = {}
         self._rates: list[float] = []
-        self.triton_works = False
+        self._warned: set[str] = set()
+
+    @property
+    def triton_works(self) -> bool:
+        """Whether Triton's products have passed the check of `ns_kernel="auto"`."""
+        return any(binding.triton_works for binding in self._bindings.values())
 
     def forget(self) -> None:
         """Has the next step bind afresh, after a change of routes."""
@@ -60,14 +63,18 @@ class FlatEngine:
         for held, keys in state.needs(members, chosen).items():
             if held.requires_grad:
                 like = held if held.shape == shapes[held] else held.new_zeros(shapes[held])
-                state.fill(states[held], like, keys)
+                # A lookup would drop the other new entries, whose tensors are in no group yet.
+                state.fill(states.setdefault(held, {}), like, keys)
 
     def applies(self, groups: Sequence[Group]) -> bool:
         """Says whether these groups hold flat parameters."""
         return self._sources.is_fsdp1 or self._sources.is_zero(groups)
 
-    def is_start_up(self, routes: Routes, states: Mapping[torch.Tensor, State]) -> bool:
+    def is_start_up(self, routes: list[list[Route]], states: Mapping[torch.Tensor, State]) -> bool:
         """Says whether DeepSpeed steps only to make state, as stage 0 does in half precision.
+
+        It has then filled the groups with float32 copies of just the trainable parameters, so the
+        others are taken out of `routes`.
 
         Raises:
             ValueError: If the engine would lose state, cut matrices or merge the groups' rates.
@@ -78,6 +85,8 @@ class FlatEngine:
         if caller.is_starting:
             self._sources.check_whole(route for routed in routes for route in routed)
             self._check_no_state(states)
+            for routed in routes:
+                routed[:] = [route for route in routed if route.param.trainable]
         return caller.is_starting
 
     def read(
@@ -97,7 +106,7 @@ class FlatEngine:
         found = {held: saved["state"].get(key) for held, key in pairs}
         if strays := saved["state"].keys() - {*held_by(merged)}:
             raise state_misfit([f"no group has its key {key!r}" for key in sorted(strays, key=str)])
-        state.check(found, members, needs)
+        state.check_saved(found, members, needs)
         # Torch would step a rank alone whose state has no entry, not even an empty one.
         kept = [held for held in needs if found[held] or held.requires_grad]
         return merged, {held: state.placed(found[held], held, needs[held]) for held in kept}
@@ -150,13 +159,13 @@ class FlatEngine:
         self, request: Request, binding: Binding, rates: Sequence[SharedRate]
     ) -> tuple[list[Settings], list[int]]:
         """Returns the groups' options and the members that step."""
-        error, settings, signature = None, [], None
+        error, plain, signature = None, [], None
         try:
-            settings = request.settings(False)
-            limits.check(request, settings, rates, self._sources.is_fsdp1)
-            signature = _signature(request, settings)
+            plain = request.settings(False)
+            limits.check(request, plain, rates, self._sources.is_fsdp1)
+            signature = _signature(request, plain)
             if signature != binding.signature:
-                binding.configure(settings)
+                binding.configure(plain)
             self._check_tensors(request, binding)
         except ValueError as raised:
             error = raised
@@ -164,7 +173,8 @@ class FlatEngine:
         trouble, stepping, lacking = binding.share_flags(trouble)
         if trouble:
             binding.signature = None
-            binding.agree(functools.partial(_describe, request, settings), error)
+            binding.agree(functools.partial(_describe, request, plain), error)
+            binding.vote(request.check_triton, plain, self._warn_once)
             binding.signature = signature
         if lacking:
             names = ", ".join(repr(binding.members[i].route.param.name) for i in lacking)
@@ -172,7 +182,12 @@ class FlatEngine:
                 f"{names} has a gradient for only some of its slices, so its matrices are not "
                 "whole. Keep the gradient on all ranks, or set it to None on all of them."
             )
-        return settings, stepping
+        return request.settings(True) if binding.triton_works else plain, stepping
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def _check_tensors(self, request: Request, binding: Binding) -> None:
         state.check(request.state, binding.members, binding.needs)
@@ -224,5 +239,6 @@ def _describe(request: Request, settings: Sequence[Settings], member: Member) ->
         f"{route.param.name!r} of dtype {ours.held.dtype}, rule {route.rule!r}, "
         f"decay={route.decay}, lr_scale {route.lr_scale}, weight_decay_scale {route.decay_scale}, "
         f"{route.view}, {settings[group].iteration.backend} products, "
+        f"{'with' if request.check_triton else 'without'} ns_kernel='auto', "
         f"{settings[group].describe(route)}, bucket_bytes={request.bucket_bytes}"
     )

@@ -4,6 +4,7 @@ Each held tensor has one `step` and arrays of its own shape. FSDP1 saves the sam
 parameters of a flat tensor, so Muon's momentum shares `exp_avg` with AdamW's first moment.
 """
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from muon_core.errors import state_misfit
-from muon_core.options import Options, dtype_name
+from muon_core.options import HALF_DTYPES, Options, dtype_name
 from muon_core.routing import Route
 from muon_torch import private, state
 from muon_torch.flat.slices import Member
@@ -56,8 +57,7 @@ def fill(stored: State, held: torch.Tensor, keys: Mapping[str, torch.dtype]) -> 
 
 def check(states: Mapping[torch.Tensor, Any], members: Sequence[Member], needed: Needs) -> None:
     """Raises unless each state is empty or fits its tensor."""
-    names = {member.slice.held: member.route.param.name for member in reversed(members)}
-    problems = []
+    names, problems = _names(members), []
     for held, keys in needed.items():
         stored, what = states.get(held), f"the flat tensor with {names[held]!r}"
         if not (stored and held.numel()):
@@ -72,15 +72,38 @@ def check(states: Mapping[torch.Tensor, Any], members: Sequence[Member], needed:
         raise state_misfit(problems)
 
 
+def check_saved(
+    states: Mapping[torch.Tensor, Any], members: Sequence[Member], needed: Needs
+) -> None:
+    """Is `check`, and also raises for impossible values and for arrays that would be dropped."""
+    check(states, members, needed)
+    problems = []
+    for held, name in _names(members).items():
+        saved = states.get(held) or {}
+        problems += state.value_problems(name, saved)
+        for key in sorted(state.ours(saved).keys() - {"step", *needed[held]}):
+            if key == "master" and dtype_name(held.dtype) in HALF_DTYPES:
+                problems.append(f"{name!r} has master weights, which need master_weights=True")
+            elif key != "master" and saved[key].any():  # FSDP1's padding is zeros.
+                problems.append(f"{name!r} has a saved {key}, for which its rule has no use")
+    if problems:
+        raise state_misfit(problems)
+
+
 def placed(saved: Mapping[str, Any], held: torch.Tensor, keys: Mapping[str, torch.dtype]) -> State:
-    """Copies what we need of a saved state to where `held` lies, in the state's own types."""
+    """Copies a saved state to where `held` lies, in the state's own types."""
     if not (saved and held.numel()):
         return {}
     found = {"step": torch.as_tensor(saved["step"]).to(held.device, torch.float32, copy=True)}
     for key in filter(saved.__contains__, keys):
         found[key] = torch.empty_like(held, dtype=keys[key]).copy_(saved[key].reshape(held.shape))
     _pad(found, held)
-    return found
+    return found | {k: copy.deepcopy(saved[k]) for k in saved.keys() - state.ours(saved).keys()}
+
+
+def _names(members: Sequence[Member]) -> dict[torch.Tensor, str]:
+    """Names each held tensor after its first parameter."""
+    return {member.slice.held: member.route.param.name for member in reversed(members)}
 
 
 def _pad(stored: State, held: torch.Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from unittest import mock
 
 import pytest
@@ -21,9 +22,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import muon_torch
-from muon_torch import Attention, QKClip, interop
+from muon_parity.oracle import relative_error
+from muon_torch import Attention, QKClip, first_use, interop
 from tests.torch_twin.ranks import run_on_ranks
-from tests.torch_twin.trial import FROZEN, assert_identical, snapshot
+from tests.torch_twin.trial import FROZEN, assert_identical, bag, gaussian, snapshot
 from tests.trainers import flat_trial as trial
 from tests.variant_cases import ALONE, AT_RANDOM
 
@@ -163,7 +165,9 @@ def state_is_there_from_the_start(_):
         if is_gathered:
             loss.backward()
             optimizer.zero_grad()
-        assert any(optimizer.state.values())
+        for held in (x for group in optimizer.param_groups for x in group["params"]):
+            if held.requires_grad and held.numel():
+                assert dict(optimizer.state)[held]["exp_avg"].shape == held.shape
         steps = trial.count_flops(optimizer)
         _, saved = get_state_dict(model, optimizer)
         assert not steps
@@ -257,6 +261,34 @@ def refuses_an_optimizer_from_before_the_wrapper(_):
             optimizer.step()
 
 
+def takes_triton_if_all_ranks_pass(_):
+    from muon_torch.backends.triton import launch
+
+    def broken(*_, **__):
+        raise RuntimeError("no compiler")
+
+    def step(expected, launcher, **options):
+        model = FSDP(bag(w=(6, 12), v=(6, 12)), device_id=torch.device("cpu"))
+        (flat,) = model.parameters()
+        start, flat.grad = flat.detach().clone(), gaussian(flat.shape, dist.get_rank())
+        optimizer = muon_torch.Muon(model, ns_dtype="float16", ns_steps=2, **options)
+        with (
+            mock.patch.multiple(first_use, is_candidate=lambda *_: True, _faults={}),
+            mock.patch.object(launch, "launch", launcher),
+        ):
+            optimizer.step()
+        assert optimizer.backend == expected
+        return flat.detach() - start
+
+    plain = step("plain", broken, ns_kernel="plain")
+    triton = step("triton", launch.launch, ns_kernel="triton")
+    assert relative_error(triton, plain) < 1e-2
+    assert_identical(step("triton", launch.launch), triton)
+    with mock.patch.object(warnings, "warn") as warn:
+        assert_identical(step("plain", broken if dist.get_rank() == 1 else launch.launch), plain)
+    assert sum("plain back end" in str(call.args[0]) for call in warn.call_args_list) == 1
+
+
 def scenarios(cases):
     return {
         f"{kind}, {name}": functools.partial(train, views, case)
@@ -269,7 +301,7 @@ def scenarios(cases):
 def ranks(tmp_path_factory):
     everything = scenarios(CASES) | {"routes": routes_as_unwrapped, "refuses": refuses}
     everything |= {"state": state_is_there_from_the_start, "ignored": ignored_parameters_stay_local}
-    everything |= {"loads": checks_what_it_loads}
+    everything |= {"loads": checks_what_it_loads, "auto": takes_triton_if_all_ranks_pass}
     everything |= {"too early": refuses_an_optimizer_from_before_the_wrapper}
     return run_on_ranks(trial.run_each, 3, everything, tmp_path_factory.mktemp("fsdp1"))
 
@@ -317,6 +349,10 @@ def test_a_damaged_state_is_refused_and_no_saved_tensor_is_dropped(ranks):
 
 def test_an_optimizer_that_was_built_before_wrapping_raises(ranks):
     trial.results(ranks, "too early")
+
+
+def test_the_default_kernel_is_triton_where_every_rank_passes_its_check(ranks):
+    trial.results(ranks, "auto")
 
 
 def test_what_cannot_run_is_refused_on_every_rank(ranks):

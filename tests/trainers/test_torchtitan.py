@@ -1,6 +1,7 @@
 """torchtitan's debug models under its own parallelisms, optimizer container and checkpoints."""
 
 import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -113,9 +114,10 @@ def _train(run, folder):
     params = dict(model.named_parameters())
     alone = {key: torch.nn.Parameter(whole(x).detach()) for key, x in params.items()}
     decay = {"weight_decay": 0.1, "adam_weight_decay": 0.1}
-    reference = Muon(alone, RATE, rules=RULES, strict_rules=False, share_replicas=False, **decay)
+    reference = Muon(alone, RATE, rules=RULES, strict_rules=False, **decay)
     optimizers, count = container(), 0
-    optimizers.state_dict()  # Before the first step, this must not count as one.
+    with mock.patch.object(titan.Muon, "step", side_effect=AssertionError):
+        assert any("momentum_buffer" in key for key in optimizers.state_dict())
     for step in range(STEPS):
         if step == 2:
             dcp.save(optimizers.state_dict(), checkpoint_id=folder / "run")
