@@ -16,7 +16,6 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
-foreach_norm = torch._foreach_norm
 StridedShard = _StridedShard
 without_dispatch_modes = _disable_current_modes
 

@@ -171,7 +171,7 @@ def zero2_slices(known: Sequence[Attributes], held: torch.Tensor) -> list[Slice]
     first = min(x.storage_offset() for x in params) + dist.get_rank(group) * held.numel()
     found = []
     for param in params:
-        at = param.storage_offset() - first
+        at = int(param.storage_offset() - first)
         low, high = (min(max(x, 0), held.numel()) for x in (at, at + param.numel()))
         found.append(Slice(held, low, low - at if high > low else 0, high - low, group))
     return found
