@@ -2,7 +2,9 @@
 
 PYTHON ?= python3## Python 3.11 or later, to build the environment from
 VENV ?= .venv## where the environment lives
-JAX_EXTRA ?=## JAX's extra for your hardware, such as cuda13 or tpu
+# The demo takes the CUDA that the driver has, if there is one.
+DRIVER_CUDA = $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/cuda\1/p')
+JAX_EXTRA ?= $(if $(filter demo,$(MAKECMDGOALS)),$(DRIVER_CUDA))## JAX's extra for your hardware, such as cuda13 or tpu
 TORCH_INDEX ?=## an index to take torch from, such as PyTorch's own for its small CPU build
 TEXT ?=## the file that the demo trains on
 ARGS ?=## more arguments for the demo, pytest, the census or the benchmark
@@ -49,7 +51,7 @@ test: install ## run the tests
 	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) $(PYTEST) $(ARGS)
 
 test-releases: install ## resume what each release stored, in every format
-	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) $(PYTEST) -m stored $(STORED) $(ARGS)
+	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) $(PYTEST) -m "stored and not slow" $(STORED) $(ARGS)
 
 test-census: $(VENV)/.census ## route a sample of the census; test-slow has all of it
 	$(ONE_THREAD) $(PY) -m pytest -m census tests/census $(ARGS)
@@ -142,6 +144,7 @@ $(FRAMEWORKS): pyproject.toml constraints.txt | $(PY)
 
 $(VENV)/.demo: $(FRAMEWORKS)
 	$(INSTALL) flax matplotlib
+	$(if $(filter cuda%,$(JAX_EXTRA)),$(INSTALL) "jax-triton>=0.4.1; python_version >= '3.12'")
 	@touch $@
 
 $(VENV)/.dev: $(FRAMEWORKS)

@@ -66,7 +66,7 @@ def save(path: Path, optimizer: Muon, *, names: Names | None = None) -> None:
         return (held, Writer(run, names)), lines
 
     def fetch(name: str, slot: str) -> np.ndarray:
-        tensor = _current(held[name], optimizer._states.get(held[name].param, {}), slot)
+        tensor = _current(held[name], optimizer.state.peek(held[name].param), slot)
         return _as_bytes(_gathered(name, tensor, meshes)).cpu().numpy()
 
     held, writer = _agreed(groups, prepare)
@@ -107,11 +107,11 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
             param.copy_(state.like(whole, param, param.dtype, name))
         else:
             saved = {state.KEYS[slot]: whole, "step": transfer.step(name)}
-            optimizer._states[param] |= state.placed(saved, param, route, options)
+            optimizer.state.setdefault(param, {}).update(state.placed(saved, param, route, options))
 
     held, transfer = _agreed(_sync_groups(optimizer, meshes), prepare)
     for name in held:
-        optimizer._states.pop(held[name].param, None)
+        optimizer.state.pop(held[name].param, None)
         for slot in transfer.slots(name):
             restore(name, slot)
     for group in optimizer.param_groups:
@@ -159,7 +159,7 @@ def _holdings(optimizer: Muon, meshes: Meshes, saving: bool) -> dict[str, _Held]
 
     held: dict[str, _Held] = {}
     for param, route, chosen in found:
-        name, stored = route.param.name, optimizer._states.get(param, {})
+        name, stored = route.param.name, optimizer.state.peek(param)
         layers.check_not_flat(name, param)
         if name in held:
             raise ValueError(f"Two parameters have the name {name!r}. Give Muon their full names.")
@@ -181,7 +181,7 @@ def _holdings(optimizer: Muon, meshes: Meshes, saving: bool) -> dict[str, _Held]
 def _describe(optimizer: Muon, held: dict[str, _Held]) -> Run:
     records = []
     for param, route, options in held.values():
-        step = int(optimizer._states.get(param, {}).get("step", 0))
+        step = int(optimizer.state.peek(param).get("step", 0))
         decays = options.weight_decay > 0  # AdamW's group has its own under this name too.
         records.append(Record.of(route, optimizer._router, options, step, decays))
     step = max((record.step for record in records), default=0)

@@ -140,7 +140,3 @@ class StoredOptimizer(GroupedOptimizer):
                 if param.shape == route.param.shape and dtype in FLOAT_DTYPES:
                     now = dataclasses.replace(route.param, dtype=dtype)
                     yield key, param, dataclasses.replace(route, param=now), options
-
-    @property
-    def _states(self) -> dict[Any, Any]:
-        return self.state

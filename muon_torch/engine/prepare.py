@@ -75,7 +75,6 @@ class Engine:
         self._plan: tuple[Any, list[plan.ExchangeGroup | plan.LocalGroup]] | None = None
         self._forms: Mapping[int, int] = {}
         self.triton_works = False
-        self._triton_vote = triton_vote.Vote()
         self._warned: set[str] = set()
         self.rates = capture.DeviceRates()
 
@@ -229,7 +228,7 @@ class Engine:
         """Binds for the plain back end first, so that ranks vote only once they agree to."""
         self.triton_works = False
         settings = self._bind_once(request)
-        if request.check_triton and self._triton_vote.passes(
+        if request.check_triton and triton_vote.passes(
             request.check_triton,
             triton_vote.uses_of(self._binding.members, settings),
             self._sync_groups,
@@ -277,7 +276,7 @@ class Engine:
             routes[name] = member.route
             places[name] = member.param.device, tuple(dict.fromkeys(filter(None, grids)))
         untold = not self.process_group and dist.is_initialized() and dist.get_world_size() > 1
-        return Model(routes, places, untold, request.clip, request.strict, self._warn_once)
+        return Model(routes, places, untold, request.clip, request.strict)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

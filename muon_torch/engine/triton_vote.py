@@ -79,21 +79,17 @@ def _stages(
     )
 
 
-class Vote:
-    """Has the ranks compare their first-use checks."""
-
-    def passes(
-        self,
-        check: Check,
-        uses: Uses | None,
-        groups: Sequence[agreement.SyncGroup],
-        warn: Callable[[str], None],
-    ) -> bool:
-        """Says whether Triton works on all ranks. Warns if it failed, or works only on some."""
-        if agreement.unanimous(groups, not uses):
-            return False
-        works, fault = (False, None) if uses is None else check(uses)
-        if agreement.unanimous(groups, works):
-            return True
-        warn(check_failed(fault or "another rank cannot use Triton"))
+def passes(
+    check: Check,
+    uses: Uses | None,
+    groups: Sequence[agreement.SyncGroup],
+    warn: Callable[[str], None],
+) -> bool:
+    """Says whether Triton works on all ranks. Warns if it failed, or works only on some."""
+    if agreement.unanimous(groups, not uses):
         return False
+    works, fault = (False, None) if uses is None else check(uses)
+    if agreement.unanimous(groups, works):
+        return True
+    warn(check_failed(fault or "another rank cannot use Triton"))
+    return False

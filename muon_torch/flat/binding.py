@@ -87,7 +87,7 @@ class Binding:
             if member.route.rule == MUON
         )
         self.plan = None
-        self.triton_works = check is not None and triton_vote.Vote().passes(
+        self.triton_works = check is not None and triton_vote.passes(
             check, uses, self._groups, warn
         )
 

@@ -131,7 +131,7 @@ class FlatEngine:
         for rate in rates:
             rate.follow(request.groups)
 
-        model = Model(binding.routes, {}, False, None, request.strict, lambda _: None)
+        model = Model(binding.routes, {}, False, None, request.strict)
         hooks = variants.load([*dict.fromkeys(v for s in settings for v in s.variants)], model)
         muon, adamw = [], []
         for i in stepping:

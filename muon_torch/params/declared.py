@@ -1,7 +1,7 @@
 """What a model says of its own parameters, in the ways of Transformers, timm and PEFT.
 
 Classes are known by name, so that none of those libraries is imported. `muon_torch.hf.rules` is
-written from the same functions, so what they yield is part of a released update.
+written from the same functions, so a change here changes its result too.
 """
 
 import contextlib

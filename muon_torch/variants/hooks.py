@@ -21,7 +21,6 @@ class Model(NamedTuple):
         unknown_replicas: Whether other ranks might hold replicas that we were not told of.
         qk_clip: The attention layers to clip.
         strict: Whether a glob that matches nothing is an error.
-        warn_once: Warns, unless this optimizer has given the same warning before.
     """
 
     routes: Mapping[str, Route]
@@ -29,7 +28,6 @@ class Model(NamedTuple):
     unknown_replicas: bool
     qk_clip: Any
     strict: bool
-    warn_once: Callable[[str], None]
 
 
 class Hooks:

@@ -7,6 +7,7 @@ import pytest
 
 from tests.release import in_jax, problem
 
+pytestmark = pytest.mark.stored
 each_release = pytest.mark.parametrize("release", problem.RELEASES, ids=problem.label)
 
 

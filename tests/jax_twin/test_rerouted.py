@@ -18,6 +18,7 @@ from muon_jax import Matrix, saved_rules
 from tests.release import problem
 from tests.release.in_jax import MODELS, Rerouted
 
+pytestmark = pytest.mark.stored
 DATA = problem.RELEASES[0].parent
 FILES = {"orbax": "orbax", "flax": "flax.msgpack", "interop": "run.safetensors"}
 # These did not split the gate and up, which only an interop file shows.
