@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
-import os
 import re
 from unittest import mock
 
@@ -17,6 +15,8 @@ from muon_torch.flat import private
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import FROZEN
 from tests.trainers import flat_trial as trial
+from tests.trainers import stored
+from tests.trainers.zero_trial import STORED, build, configuration, load_deepspeed, step
 from tests.variant_cases import AT_RANDOM
 
 pytestmark = pytest.mark.trainers
@@ -66,57 +66,6 @@ CASES = {
 }
 
 
-@functools.cache
-def load_deepspeed():
-    """Imports it for CPU ranks that have their process group already, with nothing to compile."""
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed
-
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # It admits float16 only on a CPU that has instructions for it. Torch needs none.
-    deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    return deepspeed
-
-
-def configuration(stage, micro=1, clip=0.0, dtype=None, zero=(), config=(), **_):
-    small = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
-    precision = {"bf16": {"enabled": True}, "fp16": {"enabled": True, "initial_scale_power": 3}}
-    return {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": micro,
-        "gradient_clipping": clip,
-        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}
-        | small
-        | dict(zero),
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,
-        **({dtype: precision[dtype]} if dtype else {}),
-        **dict(config),
-    }
-
-
-def build(case):
-    deepspeed, config, model = load_deepspeed(), configuration(**case), trial.net()
-    if case.get("partitioned"):
-        deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=torch.float32)
-        assert model.conv.weight.numel() == 0
-    told = {} if case["stage"] else {"process_group": dist.group.WORLD}
-    optimizer = trial.muon(model, **told | case.get("options", {}))
-    scheduler = None if "scheduler" in config else trial.schedule(optimizer)
-    engine, *_ = deepspeed.initialize(
-        model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config
-    )
-    return engine, optimizer
-
-
-def step(engine, number, factor=1.0):
-    for micro in range(engine.gradient_accumulation_steps()):
-        engine.backward(trial.loss(engine, number, micro, factor=factor))
-        engine.step()
-
-
 def whole_weights(engine):
     deepspeed, found = load_deepspeed(), {}
     stage_0 = (getattr(engine.optimizer, f"fp{bits}_groups", ()) for bits in (16, 32))
@@ -149,6 +98,14 @@ def train(case, folder):
         step(engine, number)
     held = sum(x.numel() for state in optimizer.state.values() for x in state.values())
     return whole_weights(engine), sum(flops), held
+
+
+def resume_stored(name, folder):
+    engine, _ = build(STORED[name])
+    engine.load_checkpoint(stored.unpack(name, folder / str(dist.get_rank())))
+    for number in range(stored.STEPS, trial.STEPS):
+        step(engine, number)
+    return whole_weights(engine)
 
 
 def routes_as_unpartitioned(_):
@@ -230,14 +187,15 @@ def refuses(folder):
         muon_torch.clip_grad_norm_(engine.parameters(), 1.0)
 
 
-def keeps_two_rates(_):
-    def rates_after(steps, kind, stage=2, options=(), **params):
-        config = {"scheduler": {"type": kind, "params": params}}
-        engine, optimizer = build({"stage": stage, "config": config, "options": dict(options)})
-        for number in range(steps):
-            step(engine, number)
-        return [group["lr"] for group in optimizer.param_groups]
+def rates_after(steps, kind, stage=2, options=(), **params):
+    config = {"scheduler": {"type": kind, "params": params}}
+    engine, optimizer = build({"stage": stage, "config": config, "options": dict(options)})
+    for number in range(steps):
+        step(engine, number)
+    return [group["lr"] for group in optimizer.param_groups]
 
+
+def keeps_two_rates(_):
     both, short = list(trial.RATES.values()), {"warmup_num_steps": 2}
     for kind, key, rest in (
         ("WarmupLR", "warmup_max_lr", short),
@@ -255,6 +213,24 @@ def keeps_two_rates(_):
     assert rates_after(3, "WarmupCosineLR", total_num_steps=10**9, **short) == pytest.approx(both)
     one = {"adam_lr": None}
     assert rates_after(3, "WarmupLR", options=one, warmup_max_lr=0.3, **short) == [0.3, 0.3]
+
+
+def cycles_two_rates(_):
+    both = list(trial.RATES.values())
+    for kind, rest in (  # Two steps take each rate halfway from a fifth of its peak to the peak.
+        ("OneCycleLR", {"total_steps": 10, "pct_start": 0.5, "div_factor": 5}),
+        ("CyclicLR", {"base_lr": [rate / 5 for rate in both], "step_size_up": 4}),
+    ):
+        with pytest.raises(ValueError, match=f"the {kind} .*" + re.escape(f'"max_lr": {both}')):
+            rates_after(1, kind, max_lr=0.1, **rest)
+        assert rates_after(2, kind, max_lr=both, **rest) == pytest.approx([0.6 * x for x in both])
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    scenarios = {name: functools.partial(resume_stored, name) for name in STORED}
+    scenarios |= {"cycles": cycles_two_rates}
+    return run_on_ranks(trial.run_each, 2, scenarios, tmp_path_factory.mktemp("zero"))
 
 
 @pytest.fixture(scope="module")
@@ -277,6 +253,16 @@ def test_three_ranks_resume_and_match_the_oracle(ranks, name):
     assert sum(flops) == once and max(flops) < 0.6 * once
     if case["stage"]:
         assert max(held) < 0.45 * sum(x.numel() for x in trial.net().parameters())
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_checkpoint_resumes(two_ranks, name):
+    for weights in trial.results(two_ranks, name):
+        trial.assert_is_oracle(weights, 2)
+
+
+def test_a_section_with_a_cycle_of_torch_keeps_both_rates_or_raises(two_ranks):
+    trial.results(two_ranks, "cycles")
 
 
 def test_a_scheduler_section_keeps_both_rates_or_raises(ranks):

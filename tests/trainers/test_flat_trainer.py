@@ -15,7 +15,7 @@ from muon_parity.oracle import relative_error
 from muon_torch.params.layers import clean_name
 from tests.torch_twin.ranks import run_on_ranks
 from tests.trainers import flat_trial as trial
-from tests.trainers.test_deepspeed import load_deepspeed
+from tests.trainers.zero_trial import load_deepspeed
 
 pytestmark = pytest.mark.trainers
 

@@ -8,16 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import (
-    CPUOffload,
-    FullOptimStateDictConfig,
-    MixedPrecision,
-    ShardingStrategy,
-    StateDictType,
-)
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
@@ -27,6 +18,8 @@ from muon_torch import Attention, QKClip, first_use, interop
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import FROZEN, assert_identical, bag, gaussian, snapshot
 from tests.trainers import flat_trial as trial
+from tests.trainers import stored
+from tests.trainers.fsdp1_trial import KINDS, advance, load_sharded, save_sharded, wrap
 from tests.variant_cases import ALONE, AT_RANDOM
 
 pytestmark = pytest.mark.trainers
@@ -46,30 +39,6 @@ CASES = {
     "frozen rule": {"options": {"rules": {"blocks.1.up.weight": "frozen"}}, "checkpoint": "own"},
 }
 HYBRID = {"hybrid": {"strategy": "HYBRID_SHARD", "options": {"bucket_bytes": 2000}}}
-KINDS = {"flat": False, "views": True}
-
-
-def wrap(views, strategy="FULL_SHARD", dtype=None, offload=False, **case):
-    model = trial.net().to(torch.bfloat16 if case.get("pure") else torch.float32)
-    if case.get("channels_last"):
-        model.conv.to(memory_format=torch.channels_last)
-    nested = model.blocks[0], model.blocks[1], model.fixed
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names="ab") if "HYBRID" in strategy else None
-    wrapper = FSDP(
-        model,
-        auto_wrap_policy=lambda module, recurse, **_: recurse or module in nested,
-        device_id=torch.device("cpu"),
-        process_group=mesh and (mesh.get_group(1), mesh.get_group(0)),
-        ignored_states=[model.blocks[2]] if case.get("ignored") else None,
-        use_orig_params=views,
-        sharding_strategy=ShardingStrategy[strategy],
-        cpu_offload=CPUOffload(offload),
-        mixed_precision=dtype and MixedPrecision(dtype, dtype),
-    )
-    # From CPU ranks, "offloading" copies nothing, and all keys of a state would share one buffer.
-    config = FullOptimStateDictConfig(offload_to_cpu=False)
-    FSDP.set_state_dict_type(wrapper, StateDictType.FULL_STATE_DICT, None, config)
-    return wrapper
 
 
 def whole_weights(model, optimizer, from_masters):
@@ -84,12 +53,8 @@ def whole_weights(model, optimizer, from_masters):
 def move_state(old, new, how, folder):
     """Saves a model and its optimizer, and loads them into others."""
     if how == "sharded":
-        dcp.save(dict(zip("mo", get_state_dict(*old), strict=True)), checkpoint_id=folder)
-        loaded = dict(zip("mo", get_state_dict(*new), strict=True))
-        # By default it takes a checkpoint for an old one if some rank has an empty shard.
-        planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
-        dcp.load(loaded, checkpoint_id=folder, planner=planner)
-        set_state_dict(*new, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+        save_sharded(*old, folder)
+        load_sharded(*new, folder)
         return
     new[0].load_state_dict(old[0].state_dict())
     if how == "own":
@@ -138,6 +103,14 @@ def train(views, case, folder):
     for held, state in optimizer.state.items():
         assert all(x.shape == held.shape for key, x in state.items() if key != "step")
     return whole_weights(model, optimizer, options.get("master_weights")), sum(flops)
+
+
+def resume_stored(kind, folder):
+    model = wrap(KINDS[kind])
+    optimizer = trial.muon(model)
+    load_sharded(model, optimizer, stored.unpack(f"fsdp1_{kind}", folder / str(dist.get_rank())))
+    advance(model, optimizer, range(stored.STEPS, trial.STEPS))
+    return whole_weights(model, optimizer, from_masters=False)
 
 
 def routes_as_unwrapped(_):
@@ -303,6 +276,7 @@ def ranks(tmp_path_factory):
     everything |= {"state": state_is_there_from_the_start, "ignored": ignored_parameters_stay_local}
     everything |= {"loads": checks_what_it_loads, "auto": takes_triton_if_all_ranks_pass}
     everything |= {"too early": refuses_an_optimizer_from_before_the_wrapper}
+    everything |= {f"{kind}, stored": functools.partial(resume_stored, kind) for kind in KINDS}
     return run_on_ranks(trial.run_each, 3, everything, tmp_path_factory.mktemp("fsdp1"))
 
 
@@ -323,6 +297,12 @@ def check(found, case):
 @pytest.mark.parametrize("name", CASES)
 def test_three_ranks_resume_and_match_the_oracle(ranks, kind, name):
     check(trial.results(ranks, f"{kind}, {name}"), CASES[name])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stored_checkpoint_resumes(ranks, kind):
+    for weights in trial.results(ranks, f"{kind}, stored"):
+        trial.assert_is_oracle(weights, 3)
 
 
 def test_hybrid_sharding_divides_the_matrices_among_all_ranks(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from muon_parity.oracle import Oracle, Rule, relative_error
+from tests.trainers import stored
 
 pytestmark = pytest.mark.trainers
 
@@ -21,6 +22,9 @@ RULES = {
     "down/kernel": Rule(inputs=0, outputs=1),
     "head/kernel": Rule("adamw"),
 }
+# Only its width gives this head away. The second release ignored that if there was any rule.
+NARROW_HEAD = {"head": "last", "vocabulary": 13}
+STORED = {"no_rules": None, "unrelated_rule": {"up/bias": "adamw"}}
 
 
 @pytest.fixture
@@ -40,13 +44,13 @@ def muon(rate, **options):
     return Muon(rate, rules=rules, **OPTIONS | options)
 
 
-def network(keras, optimizer=None, dtype=None):
+def network(keras, optimizer=None, dtype=None, head="head", vocabulary=11):
     layers, blank = keras.layers, {"kernel_initializer": "zeros", "dtype": dtype}
     tokens = keras.Input((5,), dtype="int32")
-    x = layers.Embedding(11, 12, embeddings_initializer="zeros", dtype=dtype, name="embed")(tokens)
+    x = layers.Embedding(vocabulary, 12, "zeros", dtype=dtype, name="embed")(tokens)
     x = layers.Dense(18, activation="tanh", name="up", **blank)(x)
     x = layers.Dense(12, use_bias=False, name="down", **blank)(x)
-    model = keras.Model(tokens, layers.Dense(11, use_bias=False, name="head", **blank)(x))
+    model = keras.Model(tokens, layers.Dense(11, use_bias=False, name=head, **blank)(x))
     random = np.random.default_rng(1)
     model.set_weights([random.normal(0, 0.3, v.shape) for v in model.weights])
     if optimizer:
@@ -55,7 +59,9 @@ def network(keras, optimizer=None, dtype=None):
 
 
 def weights(model):
-    return {v.path: np.asarray(v.value, np.float64) for v in model.trainable_variables}
+    """Names the weights as `RULES` does, whatever the head is called."""
+    values = (np.asarray(v.value, np.float64) for v in model.trainable_variables)
+    return dict(zip(RULES, values, strict=True))
 
 
 def gradients(params, rows):
@@ -66,7 +72,7 @@ def gradients(params, rows):
     at_head = 2 * (hidden @ down @ head - targets) / targets.size
     at_up = at_head @ head.T @ down.T * (1 - hidden**2)
     grads = (
-        np.eye(11)[tokens].T @ at_up @ up.T,
+        np.eye(len(table))[tokens].T @ at_up @ up.T,
         table[tokens].T @ at_up,
         at_up.sum(0),
         hidden.T @ at_head @ head.T,
@@ -79,8 +85,8 @@ def fit(model, rows, batch_size=6, **options):
     model.fit(TOKENS[rows], TARGETS[rows], batch_size, shuffle=False, verbose=0, **options)
 
 
-def assert_follows_oracle(model, start, rates, clip=np.inf, **options):
-    oracle = Oracle(start, RULES, lambda step: rates[step], **OPTIONS | options)
+def assert_follows_oracle(model, start, rates, clip=np.inf, rules=RULES, **options):
+    oracle = Oracle(start, rules, lambda step: rates[step], **OPTIONS | options)
     for step in range(len(rates)):
         grads = gradients(oracle.params, slice(6 * step, 6 * step + 6))
         norm = np.sqrt(sum(np.sum(g**2) for g in grads.values()))
@@ -192,6 +198,36 @@ def test_a_saved_state_with_other_rules_is_not_dropped(keras, tmp_path):
         resume()
     for ours, saved in zip(resume(rules=rules), model.optimizer.variables, strict=True):
         np.testing.assert_array_equal(ours.value, saved.value)
+
+
+def assert_resumes(keras, model, head):
+    fit(model, slice(6 * stored.STEPS, 24))
+    rules = RULES | {"up/kernel": Rule(inputs=0, outputs=1), "head/kernel": head}
+    start = weights(network(keras, **NARROW_HEAD))
+    assert_follows_oracle(model, start, [0.02] * 4, rules=rules)
+
+
+def test_a_stored_model_resumes(keras):
+    from muon_jax.keras import Muon
+
+    model = keras.saving.load_model(stored.FOLDER / "no_rules.keras")
+    assert isinstance(model.optimizer, Muon)
+    assert_resumes(keras, model, head=Rule("adamw"))
+
+
+def test_a_stored_model_with_its_head_under_muon_resumes_as_the_error_says(keras):
+    from muon_jax.keras import Muon
+
+    path = stored.FOLDER / "unrelated_rule.keras"
+    with pytest.raises(ValueError, match=r"other rules or options.*compile=False"):
+        keras.saving.load_model(path)
+
+    model = keras.saving.load_model(path, compile=False)
+    rules = STORED["unrelated_rule"] | {"last/kernel": "muon"}
+    model.compile(Muon(0.02, rules=rules, **OPTIONS), "mse")
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights(path)
+    assert_resumes(keras, model, head=Rule(inputs=0, outputs=1))
 
 
 def test_a_config_with_float16_momentum_opens(keras):

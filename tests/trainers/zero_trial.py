@@ -1,0 +1,63 @@
+"""The model of `flat_trial` in a DeepSpeed engine on CPU ranks."""
+
+import functools
+import logging
+import os
+
+import torch
+import torch.distributed as dist
+
+from tests.trainers import flat_trial as trial
+
+STORED = {"zero2": {"stage": 2}, "zero3": {"stage": 3, "dtype": "bf16"}}
+
+
+@functools.cache
+def load_deepspeed():
+    """Imports it for CPU ranks that have their process group already, with nothing to compile."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It admits float16 only on a CPU that has instructions for it. Torch needs none.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    return deepspeed
+
+
+def configuration(stage, micro=1, clip=0.0, dtype=None, zero=(), config=(), **_):
+    small = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+    precision = {"bf16": {"enabled": True}, "fp16": {"enabled": True, "initial_scale_power": 3}}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": micro,
+        "gradient_clipping": clip,
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}
+        | small
+        | dict(zero),
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        **({dtype: precision[dtype]} if dtype else {}),
+        **dict(config),
+    }
+
+
+def build(case):
+    deepspeed, config, model = load_deepspeed(), configuration(**case), trial.net()
+    if case.get("partitioned"):
+        deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=torch.float32)
+        assert model.conv.weight.numel() == 0
+    told = {} if case["stage"] else {"process_group": dist.group.WORLD}
+    optimizer = trial.muon(model, **told | case.get("options", {}))
+    scheduler = None if "scheduler" in config else trial.schedule(optimizer)
+    engine, *_ = deepspeed.initialize(
+        model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config
+    )
+    return engine, optimizer
+
+
+def step(engine, number, factor=1.0):
+    for micro in range(engine.gradient_accumulation_steps()):
+        engine.backward(trial.loss(engine, number, micro, factor=factor))
+        engine.step()
