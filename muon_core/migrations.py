@@ -8,9 +8,15 @@ from muon_core.interop import file
 from muon_core.interop.file import Path, is_interop
 from muon_core.matrix import Matrix
 from muon_core.routing import ADAMW, FROZEN, MUON, Router, globs
+from muon_core.routing.records import AUTO
 from muon_core.routing.rules import Rule, spell
 
-__all__ = ["interop_rules", "is_interop", "rule_of_slots", "rules_for"]
+__all__ = ["has_plain_rules", "interop_rules", "is_interop", "rule_of_slots", "rules_for"]
+
+
+def has_plain_rules(router: Router) -> bool:
+    """Says whether these rules made version 2 leave matrices whole that the defaults split."""
+    return bool(router.rules) and all(rule != AUTO for _, rule in router.rules)
 
 
 def rule_of_slots(slots: Collection[str]) -> str | None:

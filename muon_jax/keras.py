@@ -13,9 +13,11 @@ import optax
 
 from muon_core.errors import unknown_option
 from muon_core.matrix import Matrix
+from muon_core.migrations import has_plain_rules
+from muon_core.routing import Router, globs
 from muon_core.variants import NEURON_SLOTS
 from muon_jax import state
-from muon_jax.api import muon
+from muon_jax.api import explain, muon
 
 __all__ = ["Muon"]
 
@@ -34,6 +36,7 @@ _KERAS_KEYWORDS = (
 
 # An optimizer that has not been built has only its counter and its rate.
 _UNBUILT_VARIABLES = 2
+_VERSION = {"format_version": 3}
 
 
 @keras.saving.register_keras_serializable(package="muon_twins")
@@ -69,7 +72,9 @@ class Muon(keras.optimizers.Optimizer):
         theirs = {name: options.pop(name) for name in _KERAS_KEYWORDS if name in options}
         super().__init__(learning_rate, **theirs)
         # Keras would put containers of its own in place of any attribute's dicts and lists.
-        self._muon = types.SimpleNamespace(options=options, tx=muon(self._rate, **options))
+        self._muon = types.SimpleNamespace(
+            options=options, tx=muon(self._rate, **options), was_whole=False
+        )
 
     def build(self, variables: Sequence[Any]) -> None:
         """Routes the variables, and makes their state."""
@@ -77,6 +82,8 @@ class Muon(keras.optimizers.Optimizer):
             return
         super().build(variables)
         trained = self._in_order(variables, variables)
+        if self._muon.was_whole:
+            self._keep_whole(trained)
         blank = self._muon.blank = jax.eval_shape(lambda: self._muon.tx.init(trained))
         self._count = self.add_variable((), dtype="int32", name="count")
         self._skipped = self.add_variable((), dtype="int32", name="skipped")
@@ -98,7 +105,7 @@ class Muon(keras.optimizers.Optimizer):
         options = {name: _plain(name, value) for name, value in self._muon.options.items()}
         config = super().get_config()
         del config["weight_decay"]
-        return config | keras.saving.serialize_keras_object(options)
+        return config | keras.saving.serialize_keras_object(options) | _VERSION
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> "Muon":
@@ -106,7 +113,10 @@ class Muon(keras.optimizers.Optimizer):
         options = keras.saving.deserialize_keras_object(dict(config), custom_objects)
         if options.get("momentum_dtype") == "float16":  # Its values load into float32 exactly.
             del options["momentum_dtype"]
-        return cls(**options)
+        is_older = not options.pop("format_version", None)
+        made = cls(**options)
+        made._muon.was_whole = is_older and has_plain_rules(Router.of(options.get("rules")))
+        return made
 
     def load_own_variables(self, store: Any) -> None:
         """Raises for a saved state that does not fit, where Keras would warn and drop it."""
@@ -138,6 +148,18 @@ class Muon(keras.optimizers.Optimizer):
                 held[name][slot].assign(array)
         self._count.assign(new.count)
         self._skipped.assign(new.skipped)
+
+    def _keep_whole(self, trained: list[Any]) -> None:
+        """Adds a rule for each kernel that the saved run left whole, and the defaults split."""
+        options = self._muon.options
+        router, whole = Router.of(options["rules"]), {}
+        for path, row in explain(trained, options["rules"], strict_rules=False).routes.items():
+            given = next((rule for glob, rule in router.rules if globs.matches(glob, [path])), None)
+            is_split = len(row.shape) == 2 and sum(count for count, *_ in row.matrices) > 1
+            if is_split and not isinstance(given, Matrix):
+                whole[globs.escape(path)] = Matrix()
+        options["rules"] = whole | options["rules"] | whole
+        self._muon.tx = muon(self._rate, **options)
 
     def _rate(self, _: jax.Array) -> jax.Array:
         return keras.ops.convert_to_tensor(self.learning_rate)

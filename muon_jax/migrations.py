@@ -1,5 +1,6 @@
-"""Reads from any stored state how its parameters were routed."""
+"""Lets a stored run go on as it was routed."""
 
+import dataclasses
 import os
 import pathlib
 from collections.abc import Mapping
@@ -10,7 +11,8 @@ import optax
 
 from muon_core import migrations
 from muon_core.interop.record import JAX
-from muon_core.routing import ADAMW, FROZEN, MUON
+from muon_core.routing import ADAMW, FROZEN, MUON, Param, Route, Router
+from muon_core.routing.records import Reading
 from muon_core.routing.rules import Rule
 from muon_jax.params import tree
 from muon_jax.params.rules import from_tree
@@ -63,6 +65,24 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
                     "in another. Restore it as a tree, and give saved_rules one optimizer's state."
                 )
     return migrations.rules_for(found, rules)
+
+
+def pickled_router(router: Router) -> Router:
+    """Returns the router with which a transformation that version 1 or 2 pickled goes on."""
+    is_first = "function" not in vars(router)
+    if not (is_first or migrations.has_plain_rules(router)):
+        return router
+    return WholeMatrices(*(getattr(router, field.name) for field in dataclasses.fields(router)))
+
+
+class WholeMatrices(Router):
+    """Reads a matrix by its layer alone, as version 1 did, and version 2 beside any rule."""
+
+    def decide(self, param: Param, reading: Reading, use_muon: bool | None) -> Route:
+        """Routes one parameter."""
+        if param.layout and len(param.shape) == 2:
+            reading = dataclasses.replace(reading, layout=param.layout, split=None)
+        return super().decide(param, reading, use_muon)
 
 
 def _is_state(node: Any) -> bool:

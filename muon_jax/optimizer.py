@@ -13,7 +13,7 @@ import optax
 from muon_core.options import Options, working_dtype
 from muon_core.qk_clip import QKClip, find_layers
 from muon_core.routing import FROZEN, MUON, Route, Router, evidence, warning_for
-from muon_jax import first_use, neighbours, scalars, state, step, variants
+from muon_jax import first_use, migrations, neighbours, scalars, state, step, variants
 from muon_jax.params import tree
 from muon_jax.params.facts import Memory
 from muon_jax.params.layout import Layout, max_over
@@ -63,7 +63,7 @@ class Optimizer:
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
         if self.made_by is None:
-            vars(self).update(saved)
+            vars(self).update(saved, router=migrations.pickled_router(saved["router"]))
         else:
             self._memory.restore(saved["facts"])
             self.shardings.restore(saved["shardings"])

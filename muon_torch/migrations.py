@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from muon_core.matrix import Matrix, View
+from muon_core.migrations import has_plain_rules
 from muon_core.routing import ADAMW, MUON, Facts, Route, Router
-from muon_core.routing.records import AUTO
 from muon_torch import record
 from muon_torch.params.groups import Group
 
@@ -45,11 +45,6 @@ def pickled(fields: dict[str, Any]) -> dict[str, Any]:
     groups = [*map(group, fields["param_groups"])]
     fields.pop("_former", None)
     return added | fields | {"defaults": group(fields["defaults"]), "param_groups": groups}
-
-
-def has_plain_rules(router: Router) -> bool:
-    """Says whether these rules made version 2 leave matrices whole that the defaults split."""
-    return bool(router.rules) and all(rule != AUTO for _, rule in router.rules)
 
 
 def _had_rules(routes: Sequence[Route], router: Router) -> bool:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from muon_core import migrations as stored
+from muon_core import migrations
 from muon_core.matrix import Matrix
 from muon_core.routing import ADAMW, MUON, Router, globs
 from muon_core.routing.rules import Rule
-from muon_torch import migrations, record, state
+from muon_torch import record, state
 
 # The key of a group's field, once the tree is flat. A flattened group is known by its parameter.
 _FIELD = re.compile(rf"((?:.*\.)?)param_groups\.(.+)\.(use_muon|params|param_names|{record.KEY})")
@@ -38,8 +38,8 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
     if isinstance(checkpoint, str | os.PathLike):
         if pathlib.Path(checkpoint).is_dir():
             checkpoint = _distributed(checkpoint)
-        elif stored.is_interop(checkpoint):
-            return stored.interop_rules(checkpoint, "torch", rules)
+        elif migrations.is_interop(checkpoint):
+            return migrations.interop_rules(checkpoint, "torch", rules)
         else:
             checkpoint = torch.load(checkpoint, map_location="meta", weights_only=True)
     flat = dict(_flattened(checkpoint, ""))
@@ -66,7 +66,7 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
     whole = {*map(globs.escape, whole)}
     return {
         glob: Matrix() if glob in whole and rule == MUON else rule
-        for glob, rule in stored.rules_for(found, rules).items()
+        for glob, rule in migrations.rules_for(found, rules).items()
     }
 
 

@@ -52,6 +52,10 @@ def test_the_second_releases_defaults_need_no_rules(source, model):
     problem.assert_resumes(lambda: Rerouted(model), source, folder)
 
 
+def test_a_pickled_transformation_keeps_a_fused_matrix_whole():
+    problem.assert_resumes(lambda: Rerouted("jax"), "pickle", DATA / "release_2/ruled/jax")
+
+
 @pytest.mark.parametrize("folder", MOVED, ids=problem.short)
 def test_a_state_of_other_rules_is_refused_by_the_step(folder):
     run = Rerouted(folder.name)

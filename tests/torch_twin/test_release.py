@@ -24,6 +24,11 @@ def test_a_stored_run_resumes(source, config, release):
     resume(source, config, release / f"torch_{config}")
 
 
+@pytest.mark.parametrize("source", ["state_dict", "pickle", "distributed", "interop"])
+def test_a_float16_momentum_goes_on_in_float32(source):
+    resume(source, "default", problem.RELEASES[1] / "torch_float16_momentum")
+
+
 def _resume_sharded():
     for release, config in problem.STORED:
         resume("distributed", config, release / f"torch_{config}", sharded=True)

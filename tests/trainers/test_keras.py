@@ -230,6 +230,25 @@ def test_a_stored_model_with_its_head_under_muon_resumes_as_the_error_says(keras
     assert_resumes(keras, model, head=Rule(inputs=0, outputs=1))
 
 
+@pytest.mark.parametrize("is_older", [True, False])
+def test_a_config_keeps_the_matrices_of_a_fused_kernel(keras, is_older):
+    from muon_jax.keras import Muon
+
+    config = Muon(0.1, rules={"*/bias": "adamw"}).get_config()
+    if is_older:  # A rule then kept the defaults from splitting it.
+        del config["format_version"]
+    layers = [keras.layers.Dense(n, name=x) for n, x in ((12, "gate_up_proj"), (3, "head"))]
+    variables = keras.Sequential([keras.Input((4,)), *layers]).trainable_variables
+    kernel, grad = variables[0], RANDOM.standard_normal((4, 12), np.float32)
+    rule = Rule(inputs=0, outputs=1, split=1 if is_older else 2)
+    expected = Oracle({"w": kernel.numpy()}, {"w": rule}, 0.1).step({"w": grad})["w"]
+    for _ in range(2):  # It stays so when it is saved again.
+        optimizer, before = Muon.from_config(config), kernel.numpy()
+        optimizer.apply([grad, *(np.ones(x.shape, np.float32) for x in variables[1:])], variables)
+        assert relative_error(kernel.numpy() - before, expected) < 2e-5
+        config = optimizer.get_config()
+
+
 def test_a_config_with_float16_momentum_opens(keras):
     from muon_jax.keras import Muon
 
