@@ -58,7 +58,7 @@ test-census: $(VENV)/.census ## route a sample of the census; test-slow has all 
 
 test-newest: newest $(NEWEST)/.cuda ## run the quick JAX tests on the newest JAX, without torch
 	$(ONE_THREAD) JAX_PLATFORMS=cpu $(NEWEST)/bin/python $(PYTEST) \
-		-m "not (slow or pinned_jax or tpu_compiler or jax_triton or gpu)" tests/core tests/jax_twin $(ARGS)
+		-m "not (slow or tpu_compiler or jax_triton or gpu)" tests/core tests/jax_twin $(ARGS)
 	PYTHONPATH=$(NEWEST)/cuda TRITON_INTERPRET=0 JAX_PLATFORMS=cpu $(NEWEST)/bin/python -m pytest \
 		-m jax_triton tests/jax_twin/test_triton_lowering.py
 

@@ -33,6 +33,7 @@ def test_wide_tall_and_square_matrices_in_either_layout(options):
 
 
 @pytest.mark.parametrize(("count", "shape"), [(11, (16, 16384)), slow(9, (1024, 512))], ids=str)
+@pytest.mark.slow
 def test_several_chunks_and_a_rest(count, shape):
     assert_parity(many(count, [shape], ["in_out"], steps=1), GAUSSIAN)
 

@@ -123,6 +123,7 @@ def flax_run(batches):
     return problem, [in_torch_layout(update) for update in updates], as_float64(losses)
 
 
+@pytest.mark.slow
 def test_the_flax_model_gets_the_oracles_updates(flax_run):
     problem, updates, losses = flax_run
     assert_close(updates, problem.replay(Oracle(problem.params, RULES, 0.02, **OPTIONS)), FLOAT64)

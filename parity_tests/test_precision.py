@@ -94,6 +94,7 @@ def assert_auto_is_as_good_as_standard(twin, x, expected, names, floor=0.0, **op
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_float32_at_larger_sizes(shape, preset):
     assert_parity(every_kind(shape, 1), float32_limit, ns_coefficients=preset)
 
@@ -111,6 +112,7 @@ def test_float32_at_larger_sizes(shape, preset):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_equal_rows_or_columns_keep_the_float32_limit(shape, options, twin):
     """They make long sums of equal terms, whose rounding errors all point one way."""
     left, right = (np.random.default_rng(side).normal(size=side) for side in shape)
@@ -192,6 +194,7 @@ def test_coefficients_that_are_zero(shape, ns_dtype, limit, twin):
 
 
 @each_twin
+@pytest.mark.slow
 def test_ten_steps_in_float32_are_within_4x_of_standard(twin):
     x, expected = inputs_and_reference((128, 512), "deepseek_v4")
     assert_auto_is_as_good_as_standard(

@@ -79,11 +79,13 @@ def test_without_the_option_the_bits_do_differ():
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
+@pytest.mark.slow
 def test_other_options_on_every_kind_of_gradient(options):
     assert_twins_are_identical(every_kind((20, 70), 8), **options)
 
 
 @pytest.mark.parametrize("how", [{"jit": False}, {"x64": True}], ids=["eager", "x64"])
+@pytest.mark.slow
 def test_running_jax_eagerly_or_with_x64_changes_nothing(how):
     problem = Problem.random({"w": (12, 12)}, steps=5)
     expected = bits(TorchDriver, problem, ns_steps=2)
@@ -106,6 +108,7 @@ def test_large_matrices(shape):
 
 
 @each_twin
+@pytest.mark.slow
 def test_batching_splitting_and_transposing_change_nothing(twin):
     alone = Problem.random({"w": (12, 40)}, kind="real", steps=5)
 
@@ -131,6 +134,7 @@ def test_batching_splitting_and_transposing_change_nothing(twin):
 
 
 @pytest.mark.parametrize("columns", [20, 520], ids=["plain", "reflected"])
+@pytest.mark.slow
 def test_tiny_subnormal_huge_and_zero_values(columns):
     grad = gradients.gaussian((8, columns), 12).astype(np.float64)
     scales = {f"1e{power}": 10.0**power for power in (-44, -40, -38, -37, -36, -30, -16, 30, 37)}

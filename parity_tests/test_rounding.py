@@ -19,6 +19,7 @@ def travel(optimizer, grads, steps):
 
 @each_twin
 @pytest.mark.parametrize("keyword", ["momentum_dtype", "wire_dtype"])
+@pytest.mark.slow
 def test_int8_errors_do_not_build_up_under_a_constant_gradient(twin, keyword):
     problem = Problem.random({"w": (8, 24)})
     exact = Oracle(problem.params, problem.rules)
@@ -70,6 +71,7 @@ def share(moved, wanted):
 
 @each_twin
 @pytest.mark.codegen
+@pytest.mark.slow
 def test_stochastic_rounding_follows_float32_where_the_nearest_stalls(twin):
     problem = Problem.random({"w": (32, 64), "gain": (2048,)}).in_bfloat16()
     given, grads = (problem.params, problem.rules, 1e-5), problem.grads[0]

@@ -39,6 +39,7 @@ RULES = {
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", float32_limit), ("float64", FLOAT64)])
+@pytest.mark.slow
 def test_a_hundred_steps_with_decay_and_a_schedule(dtype, limit):
     problem = gaussian_and_real(SHAPES, RULES, steps=100)
     options = {"weight_decay": 0.5, "adam_weight_decay": 0.3}

@@ -47,7 +47,8 @@ def test_variants_in_float64(variant):
 
 
 @each_twin
-@pytest.mark.parametrize("case", [x if x in ("together", "all") else slow(x) for x in CASES])
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_newer_variants_with_the_older_ones_and_a_skipped_step(twin, case):
     options = CASES[case] | {"learning_rate": cosine_rates(8, 0.01), **DECAY}
     if case in ("together", "all"):
@@ -92,8 +93,9 @@ def test_variants_survive_zero_gradients_and_dead_neurons(variant):
 
 
 @each_twin
-@pytest.mark.parametrize("dtype", ["bfloat16", slow("float16")])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.codegen
+@pytest.mark.slow
 def test_master_weights_track_float32_where_half_precision_stalls(dtype, twin):
     rng = np.random.default_rng(0)
 

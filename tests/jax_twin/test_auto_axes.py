@@ -162,6 +162,7 @@ def test_a_guess_can_be_exported_for_a_tpu():
     assert "propagation_barrier" in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_derivatives_pass_through_a_guess():
     trial = on_mesh({"a": PAIR["a"]})
     weights = trial.draw()["a"]
@@ -249,7 +250,6 @@ def test_axis_names_are_found_under_the_parameters_names():
 
 
 @pytest.mark.slow
-@pytest.mark.pinned_jax
 def test_32_unscanned_layers():
     model = {n: s for n, s in llama(32, width=64, hidden=224).items() if re.search("up|down", n)}
     given, eager, jitted, peer = (
@@ -264,6 +264,7 @@ def test_32_unscanned_layers():
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.slow
 def test_many_small_matrices_need_no_kernel_each(devices):
     leaves = {f"m{i}": Leaf((2, 4), P("fsdp")) for i in range(200)}
     trial = Trial(leaves, make_mesh(AUTO, fsdp=devices) if devices > 1 else None)

@@ -159,6 +159,7 @@ def place(mesh, params, grads):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.slow
 def test_a_mesh_gives_the_originals_numbers_and_shards_the_state(kind, on_one_device):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
     shardings, params, grads = place(mesh, *problem())
@@ -216,7 +217,6 @@ def test_complex_matrices_and_traced_steps_raise_by_name():
 
 
 @pytest.mark.slow
-@pytest.mark.pinned_jax
 def test_the_muon_cases_of_optaxs_own_common_tests_pass(monkeypatch):
     from optax.contrib import _common_test
 

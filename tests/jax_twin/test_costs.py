@@ -71,7 +71,6 @@ def test_replicas_that_do_not_share_move_nothing():
     assert (alone.flops, alone.collective_count) == (8 * cost("replicated", ns_steps=1).flops, 0)
 
 
-@pytest.mark.pinned_jax
 @pytest.mark.codegen
 def test_ten_times_the_depth_needs_no_more_workspace():
     def workspace(layers):
@@ -83,7 +82,6 @@ def test_ten_times_the_depth_needs_no_more_workspace():
     assert 0 < workspace(120) <= 1.01 * workspace(12)
 
 
-@pytest.mark.pinned_jax
 def test_llama_3_8b_on_64_and_256_devices():
     on_64 = step_cost_in_subprocess(OURS, llama3_8b(), Layout({"fsdp": 64}))
     # Scanned layers are the same matrices, and compile much faster for this many devices.
@@ -94,7 +92,6 @@ def test_llama_3_8b_on_64_and_256_devices():
     assert on_256.flops <= on_64.flops / 2
 
 
-@pytest.mark.pinned_jax
 def test_two_layers_on_eight_devices_cost_no_more_than_in_optax():
     ours, peer = (step_cost(name, llama3_8b(layers=2), LAYOUTS["FSDP"]) for name in (OURS, PEER))
     assert ours.flops <= peer.flops

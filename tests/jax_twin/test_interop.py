@@ -253,7 +253,6 @@ def test_saving_holds_one_tensor_at_a_time_on_the_host(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.pinned_jax
 def test_two_processes_load_save_and_fail_together(tmp_path):
     save(tmp_path / "one", draw(0), used_state(draw(0)))
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -94,6 +94,7 @@ def test_inside_the_callers_shard_map(layout):
 
 
 @pytest.mark.parametrize("kinds", [(EXPLICIT, AUTO), (AUTO, EXPLICIT)], ids=["tp", "fsdp"])
+@pytest.mark.slow
 def test_one_auto_axis_beside_an_explicit_one(kinds):
     trial = Trial(MIXTURE, make_mesh(kinds, fsdp=4, tp=2))
     state = trial.run(trial.muon(param_shardings=trial.shardings))
@@ -239,6 +240,7 @@ def test_matrices_made_of_several_sharded_axes():
 
 
 @pytest.mark.parametrize("spec", [P(), P("fsdp"), P(None, "fsdp")], ids=str)
+@pytest.mark.slow
 def test_devices_that_outnumber_wide_matrices(spec):
     Trial({"wide": Leaf((64, 2048), spec), "tall": Leaf((2048, 64), spec)}, make_mesh(fsdp=8)).run()
 

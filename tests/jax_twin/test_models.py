@@ -264,6 +264,7 @@ def test_nnx_optimizer_with_a_lone_vector(nnx):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_nnx_optimizer_on_a_mesh(nnx, kind):
     with jax.set_mesh(make_mesh(kind, fsdp=2, tp=2)):
         model = nnx_model(nnx, ("fsdp", "tp"))

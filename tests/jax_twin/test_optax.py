@@ -246,6 +246,7 @@ def test_parameters_that_are_not_real_numbers_are_refused(dtype):
         muon_jax.muon(0.1).init({"kernel": np.ones((4, 4), dtype)})
 
 
+@pytest.mark.slow
 def test_mapping_one_parameter_leaves_a_large_batch_of_others_unmapped():
     tx = muon_jax.scale_by_muon(ns_steps=1)
     rng = np.random.default_rng(0)

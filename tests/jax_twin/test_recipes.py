@@ -63,6 +63,7 @@ def test_normuon_preconditioning_and_cautious_decay(caller, preconditioning):
 
 
 @pytest.mark.parametrize("preconditioning", ["aol", "schatten"])
+@pytest.mark.slow
 def test_variants_on_a_matrix_wide_enough_to_share(preconditioning):
     leaves = {"wide": Leaf((64, 2048), P(None, "x")), "tall": Leaf((2048, 64), P("x"))}
     Trial(leaves, make_mesh(x=8), normuon=True, preconditioning=preconditioning).run()
@@ -140,6 +141,7 @@ def test_qk_clip_halves_only_the_head_that_peaks_master_weights_too(caller):
 
 
 @every_caller
+@pytest.mark.slow
 def test_qk_clip_on_every_kind_of_attention_with_shards_that_cut_heads(caller):
     cut = ("tp", "data")
     leaves = (

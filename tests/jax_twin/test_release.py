@@ -28,6 +28,5 @@ def test_float16_momentum_goes_on_as_float32(source):
 @pytest.mark.parametrize("config", problem.EXACT_CONFIGS)
 @pytest.mark.codegen
 @pytest.mark.slow
-@pytest.mark.pinned_jax
 def test_reproducible_gives_the_same_bits(config, release):
     assert in_jax.exact_digests(config) == json.loads((release / "bits.json").read_text())[config]

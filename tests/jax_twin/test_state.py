@@ -82,6 +82,7 @@ def test_an_orbax_checkpoint_from_eight_devices_continues_on_four(tmp_path):
     assert len(state[1].momentum["up"].devices()) == 4
 
 
+@pytest.mark.slow
 def test_an_orbax_run_moves_from_six_devices_to_one_and_then_to_eight(tmp_path):
     leaves = {"up": Leaf((12, 8), P("fsdp", "tp")), "table": Leaf((12, 8), P("fsdp"), EMBEDDING)}
     trial = Trial(leaves, normuon=True)

@@ -72,6 +72,7 @@ def test_equinox_tables_and_stacked_norms_are_known_by_type():
     }
 
 
+@pytest.mark.slow
 def test_reproducible_under_vmap_keeps_its_bits():
     tx = muon_jax.muon(0.1, reproducible=True, ns_steps=2, weight_decay=0.1)
     step = jax.jit(lambda p: tx.update(p, tx.init(p), p)[0])

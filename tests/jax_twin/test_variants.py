@@ -74,13 +74,8 @@ def run(trial, update, state):
     return state
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(x, marks=[pytest.mark.slow, pytest.mark.pinned_jax] * (x != "together"))
-        for x in CASES
-    ],
-)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_run_on_a_mesh_goes_on_from_a_checkpoint_on_another(case, tmp_path):
     trial = trial_of(CASES[case], make_mesh(fsdp=4, tp=2))
     tx = trial.muon()
@@ -95,10 +90,8 @@ def test_a_run_on_a_mesh_goes_on_from_a_checkpoint_on_another(case, tmp_path):
     run(trial, jax.jit(tx.update), restored[1])
 
 
-@pytest.mark.parametrize(
-    "caller",
-    ["shard_map", "given", *(pytest.param(x, marks=pytest.mark.slow) for x in ("seen", "hidden"))],
-)
+@pytest.mark.parametrize("caller", ["shard_map", "given", "seen", "hidden"])
+@pytest.mark.slow
 def test_every_way_to_use_a_mesh(caller):
     options = TOGETHER | AT_RANDOM | {"offload_state": caller == "given"}
     trial = trial_of(options, make_mesh(AxisType.Auto, fsdp=4, tp=2), FEW)
@@ -213,6 +206,7 @@ def test_an_interop_file_loads_into_host_memory_from_shapes_alone(tmp_path):
 
 
 @pytest.mark.parametrize("sizes", [None, {"fsdp": 4, "tp": 2}], ids=["one device", "mesh"])
+@pytest.mark.slow
 def test_offloaded_state_resumes_from_an_interop_file_without_jit(sizes, tmp_path):
     options = ALONE["offload"]
     trial = trial_of(options, sizes and make_mesh(**sizes), FEW)

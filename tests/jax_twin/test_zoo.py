@@ -16,7 +16,6 @@ from tests.jax_twin.zoo.common import TOKENS, WIDTH
 SPECTRAL = OPTIONS | {"scaling": "spectral"}
 # As many layers as heads, and as many entries in all the heads as in the width.
 COINCIDING = {"layers": 4, "heads": 4, "kv_heads": 4, "head_dim": WIDTH // 4}
-OPTIONAL = ("haiku", "haliax", "keras")
 MODELS = {
     "linen_llama": ("linen", "llama", {}),
     "linen_mixtral": ("linen", "mixtral", {}),
@@ -51,8 +50,8 @@ def build(framework, builder, options):
 
 
 def case(name):
-    optional = MODELS[name][0] in OPTIONAL
-    return pytest.param(name, marks=[pytest.mark.slow, pytest.mark.pinned_jax] if optional else [])
+    is_quick = name in ("linen_llama", "nnx_llama", "maxtext_llama_boxed", "equinox_transformer")
+    return pytest.param(name, marks=[] if is_quick else [pytest.mark.slow])
 
 
 def check_training(model, **options):

@@ -93,6 +93,7 @@ def test_imports_run_one_way(depth):
         ("muon_torch", {"torch"}),
     ],
 )
+@pytest.mark.slow
 def test_an_import_loads_no_other_framework(module, expected):
     loaded = set(run(sys.executable, "-c", f"import sys, {module}; print(*sys.modules)").split())
     optional = {"flax", "equinox", "transformers", "accelerate", "deepspeed", "muon_kernels"}

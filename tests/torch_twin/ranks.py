@@ -34,10 +34,13 @@ _PRELOADED = [
     "torch._dynamo",  # The first optimizer of a process imports it.
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
+    "torch.distributed.optim",  # It compiles its optimizers with TorchScript.
     "torch.distributed.tensor.parallel",
+    "torch.profiler._cupti_monitor",  # The first step imports it.
     "torch.testing._comparison",
     "pytest",
-    "muon_torch",
+    "muon_torch.interop",
+    "muon_parity.checks",
 ]
 _GRACE_SECONDS = 2.0  # How long the other ranks may go on after one has failed.
 

@@ -121,6 +121,7 @@ def _half_precision():
     transformer_trial("replicate=2,shard=2", ns_dtype="float16").run(2, 2e-2)
 
 
+@pytest.mark.slow
 def test_a_half_precision_exchange_does_not_depend_on_the_size_of_the_gradient():
     run_on_ranks(_half_precision, 4)
 
