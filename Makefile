@@ -71,7 +71,7 @@ test-slow: peers $(VENV)/.kernels $(VENV)/.census ## test installs, docs, notebo
 
 test-trainers: $(VENV)/.trainers $(NEWEST)/.maxtext torchtitan ## train inside other people's trainers (several GB)
 	$(ONE_THREAD) PYTHONPATH=$(abspath $(VENV)/trainers) JAX_PLATFORMS=cpu $(PY) $(PYTEST) \
-		-m trainers tests/trainers $(ARGS)
+		--dist loadfile -m trainers tests/trainers $(ARGS)
 	$(ONE_THREAD) PYTHONPATH=. $(TITAN)/bin/python -m pytest -m torchtitan tests/trainers/test_torchtitan.py
 	PYTHONPATH=$(abspath $(NEWEST)/maxtext) JAX_PLATFORMS=cpu $(NEWEST)/bin/python -m pytest \
 		-m maxtext tests/trainers/test_maxtext.py

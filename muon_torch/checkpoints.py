@@ -50,7 +50,7 @@ class Resumed(NamedTuple):
 
 
 def packed(group: Group, routes: Sequence[Route], entries: Mapping[Any, Any]) -> Group:
-    """Returns one of torch's packed groups as it is saved. `entries` has its parameters' state."""
+    """Returns one of torch's packed groups as it is saved. The `entries` must be loaded with it."""
     group = dict(group)
     if callable(group.get("scaling")):
         group["scaling"] = _FUNCTION
@@ -82,7 +82,9 @@ def check_form(saved: Any) -> None:
 def resumed(saved: Sequence[Group], ours: Arrangement, router: Router) -> Resumed:
     """Returns the saved run, or raises if it has other groups or a keyword contradicts it."""
     if problems := state.group_problems(saved, ours.groups):
-        problems.append("if it was routed otherwise, pass rules=muon_torch.saved_rules(checkpoint)")
+        problems.append(
+            "if it was routed otherwise, pass rules=saved_rules(checkpoint, your rules)"
+        )
         raise state_misfit(problems)
     if not all(record.KEY in group for group in ours.groups) or len(saved) != len(ours.routes):
         return Resumed([*saved], ours.routes, [() for routes in ours.routes for _ in routes])
@@ -134,7 +136,12 @@ def read(
         (_, route, group), entry = members[key], entries.get(key)
         if not isinstance(entry, Mapping | None):
             problems.append(f"{route.param.name!r} has a {type(entry).__name__} for its state")
-        elif entry or (entry is None and route.param.trainable):  # An empty one asks for a new one.
+        elif entry is None and held and not route.param.trainable:
+            problems.append(
+                f"{route.param.name!r} was being trained, and its state has not been read: set "
+                "requires_grad=True before you load, and freeze it afterwards"
+            )
+        elif entry != {}:  # An empty one asks for a new one.
             problems += _lost(entry or {}, held, route, options[group], own[group])
             problems += state.problems(entry or {}, route, options[group])
             problems += state.value_problems(route.param.name, entry or {})

@@ -67,6 +67,8 @@ class _DropIn(optimizer.Muon):
         check_number("lr", group["lr"])
         self._routes.append(self._route_all(group, sum(map(len, self._routes))))
         self.param_groups.append(group)
+        names = (route.param.name for route in self._routes[-1])
+        self._watch.add(None, dict(zip(group["params"], names, strict=True)))
 
     def _run(self, inputs: dict[str, Any]) -> None:
         """Updates a parameter as often as its group lists it, as the originals do."""

@@ -9,10 +9,10 @@ from torch import nn
 
 from muon_core.options import Options
 from muon_core.routing import FROZEN, Route, Router
-from muon_torch import callers, flat, frozen, replaced
+from muon_torch import callers, flat, replaced
 from muon_torch.checkpoints import Arrangement
 from muon_torch.engine import Engine
-from muon_torch.params import groups, layers
+from muon_torch.params import groups, layers, owners
 from muon_torch.params.groups import Group
 from muon_torch.params.keys import ParamGroup
 from muon_torch.params.localized import WholeTensors
@@ -44,8 +44,11 @@ class GroupedOptimizer(torch.optim.Optimizer):
             return held
         self._follow_frozen()
         if self._only_ours is None and any(param.grad is not None for param in self._frozen):
-            self._only_ours = frozen.in_no_optimizer(self._frozen)
-        return [*held, {"params": frozen.to_unscale(self._only_ours or [])}]
+            self._only_ours = owners.in_no_optimizer(self._frozen)
+        for param in self._only_ours or ():
+            if param.grad is not None and param.grad.dtype not in (torch.float32, torch.float64):
+                param.grad = None  # A scaler would refuse it.
+        return [*held, {"params": self._only_ours or []}]
 
     @param_groups.setter
     def param_groups(self, value: list[Group]) -> None:
@@ -74,7 +77,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         )
         halves = groups.joined(routed, split(routed)) if is_later else split(routed)
         self._sample.add(route.param for route in routed.routes.values())
-        self._watch.add(routed.given["params"], routed.routes)
+        self._watch.add(routed.given["params"], {x: r.param.name for x, r in routed.routes.items()})
         self._only_ours = None
         rate = halves[0][0]["lr"]
         if torch.is_tensor(rate) and len(halves) == 2 and halves[1][0]["lr"] is rate:

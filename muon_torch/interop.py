@@ -21,6 +21,7 @@ from muon_core.routing import FROZEN, Route
 from muon_torch import state
 from muon_torch.distributed import agreement
 from muon_torch.engine import binding
+from muon_torch.on_demand import peek
 from muon_torch.optimizer import Muon
 from muon_torch.params import layers
 from muon_torch.params.layout import Meshes, is_here
@@ -66,7 +67,7 @@ def save(path: Path, optimizer: Muon, *, names: Names | None = None) -> None:
         return (held, Writer(run, names)), lines
 
     def fetch(name: str, slot: str) -> np.ndarray:
-        tensor = _current(held[name], optimizer.state.peek(held[name].param), slot)
+        tensor = _current(held[name], peek(optimizer.state, held[name].param), slot)
         return _as_bytes(_gathered(name, tensor, meshes)).cpu().numpy()
 
     held, writer = _agreed(groups, prepare)
@@ -159,7 +160,7 @@ def _holdings(optimizer: Muon, meshes: Meshes, saving: bool) -> dict[str, _Held]
 
     held: dict[str, _Held] = {}
     for param, route, chosen in found:
-        name, stored = route.param.name, optimizer.state.peek(param)
+        name, stored = route.param.name, peek(optimizer.state, param)
         layers.check_not_flat(name, param)
         if name in held:
             raise ValueError(f"Two parameters have the name {name!r}. Give Muon their full names.")
@@ -181,7 +182,7 @@ def _holdings(optimizer: Muon, meshes: Meshes, saving: bool) -> dict[str, _Held]
 def _describe(optimizer: Muon, held: dict[str, _Held]) -> Run:
     records = []
     for param, route, options in held.values():
-        step = int(optimizer.state.peek(param).get("step", 0))
+        step = int(peek(optimizer.state, param).get("step", 0))
         decays = options.weight_decay > 0  # AdamW's group has its own under this name too.
         records.append(Record.of(route, optimizer._router, options, step, decays))
     step = max((record.step for record in records), default=0)

@@ -5,12 +5,13 @@ version 2 saved `skipped_steps` as a float if it routed the model otherwise than
 """
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from muon_core.matrix import Matrix, View
 from muon_core.migrations import has_plain_rules
-from muon_core.routing import ADAMW, MUON, Facts, Route, Router
+from muon_core.routing import ADAMW, MUON, Facts, Route, Router, globs
 from muon_torch import record
 from muon_torch.params.groups import Group
 
@@ -31,6 +32,8 @@ def records(
     every = [route for routed in routes for route in routed]
     is_marked = any(isinstance(x.get(record.KEY), float) for x in saved)
     by_layers_alone = _had_rules(every, router) or not (is_marked or _was_refused(every, router))
+    if is_marked and router.rules:
+        _point_out_splits(every, router, by_layers_alone)
     made = []
     for old, routed in zip(saved, routes, strict=True):
         then = [_by_its_layer(route, router) if by_layers_alone else route for route in routed]
@@ -52,7 +55,8 @@ def _had_rules(routes: Sequence[Route], router: Router) -> bool:
     if not has_plain_rules(router):
         has_groups = any(route.reason.startswith("use_muon") for route in routes)
         return has_groups and not (router.rules or router.function)
-    if any(route.automatic or route.reason.startswith("use_muon") for route in routes):
+    exact = {globs.escape(route.param.name) for route in routes}
+    if dict(router.rules).keys() != exact:
         return True
     # These may be the `saved_rules` of a run that had none. Then they agree with the defaults.
     try:
@@ -60,6 +64,18 @@ def _had_rules(routes: Sequence[Route], router: Router) -> bool:
     except ValueError:
         return True
     return any(a.rule != b.rule for a, b in zip(routes, defaults, strict=True))
+
+
+def _point_out_splits(routes: Sequence[Route], router: Router, were_whole: bool) -> None:
+    """Version 2 split by its program's rules, and we can see only those of this one."""
+    unsure = [x for x in routes if _by_its_layer(x, router).view != x.view]
+    if unsure and has_plain_rules(router):
+        warnings.warn(
+            f"This checkpoint does not show whether {unsure[0].param.name!r} was split. It goes on "
+            f"{'whole' if were_whole else 'split'}, which is right if the run had these rules. "
+            "To be sure, give such weights a Matrix rule: Matrix() keeps them whole.",
+            stacklevel=2,
+        )
 
 
 def _was_refused(routes: Sequence[Route], router: Router) -> bool:

@@ -31,14 +31,15 @@ class States(dict[Any, Any]):
 
     def get(self, key: Any, default: Any = None) -> Any:
         """Returns an entry, or else `default`."""
-        if isinstance(key, torch.Tensor) and key.requires_grad and not self.peek(key):
+        if isinstance(key, torch.Tensor) and key.requires_grad and not peek(self, key):
             self._complete()
         return super().get(key, default)
-
-    def peek(self, key: Any) -> dict[str, Any]:
-        """Returns an entry as it is, without making it."""
-        return super().get(key, {})
 
     def _complete(self) -> None:
         if fill := self._fill():
             fill()
+
+
+def peek(states: dict[Any, Any], key: Any) -> dict[str, Any]:
+    """Returns an entry as it is, without making it."""
+    return dict.get(states, key, {})

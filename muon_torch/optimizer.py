@@ -25,7 +25,7 @@ from muon_core.qk_clip import MaxLogits, QKClip, find_layers
 from muon_core.routing import Route, Router, Rules, warning_for
 from muon_core.routing.router import NO_MATRIX
 from muon_core.scalings import Scaling
-from muon_torch import devices, first_use, flat, migrations, pickling, record
+from muon_torch import callers, devices, first_use, flat, migrations, pickling, record
 from muon_torch.engine import Engine, Request, capture
 from muon_torch.engine.replicas import Replicas
 from muon_torch.params import groups
@@ -181,6 +181,7 @@ class Muon(StoredOptimizer):
         self._routes: list[list[Route]] = []
         self._frozen: dict[torch.Tensor, Route] = {}
 
+        groups.check_dealt(callers.groups_being_dealt())
         routed = groups.route(flat.unflattened_groups(groups.as_groups(params)), self._router)
         routes = [route for group in routed for route in group.routes.values()]
         self._router.check_globs(groups.spellings(route.param for route in routes))

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from muon_core import migrations
-from muon_core.matrix import Matrix
-from muon_core.routing import ADAMW, MUON, Router, globs
+from muon_core.routing import ADAMW, MUON
 from muon_core.routing.rules import Rule
 from muon_torch import record, state
 
@@ -47,12 +46,9 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
     for key, value in flat.items():
         if match := _FIELD.fullmatch(key):
             groups.setdefault((match[1], match[2]), {})[match[3]] = value
-    own, found = Router.of(rules), dict[str, Rule]()
-    had_no_splits, whole = migrations.has_plain_rules(own), set()
+    found: dict[str, Rule] = {}
     for (root, label), group in groups.items():
-        for name, rule, axes in _rules_of(group, label, f"{root}state", flat):
-            if rule == MUON and axes == 2 and had_no_splits:
-                whole.add(name)
+        for name, rule in _rules_of(group, label, f"{root}state", flat):
             if found.setdefault(name, rule) != rule:
                 raise ValueError(
                     f"The checkpoint has several optimizers, which route {name!r} differently. "
@@ -63,30 +59,26 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
             "The checkpoint has no param_groups of muon_torch.Muon. Give saved_rules the "
             "optimizer's state_dict, or the file or the distributed checkpoint that holds it."
         )
-    whole = {*map(globs.escape, whole)}
-    return {
-        glob: Matrix() if glob in whole and rule == MUON else rule
-        for glob, rule in migrations.rules_for(found, rules).items()
-    }
+    return migrations.rules_for(found, rules)
 
 
 def _rules_of(
     group: Mapping[str, Any], label: str, entries: str, flat: Mapping[str, Any]
-) -> Iterator[tuple[str, Rule, int]]:
-    """Yields each parameter's name and rule, and how many axes its momentum is seen to have."""
+) -> Iterator[tuple[str, Rule]]:
+    """Yields each parameter's name and rule."""
     if "use_muon" not in group:
         return
     if isinstance(text := group.get(record.KEY), str):
-        yield from ((name, x.as_rule, 0) for name, x in record.decode(text).params.items())
+        yield from ((name, x.as_rule) for name, x in record.decode(text).params.items())
         return
     keys = group.get("params", [label])
     names = group.get("param_names", keys) if "params" in group else keys
     for name, key in zip(names, keys, strict=True):
-        momentum, moment = (flat.get(f"{entries}.{key}.{state.KEYS[x]}") for x in _SLOTS)
-        if group["use_muon"] or momentum is not None:
-            yield name, MUON, getattr(momentum, "ndim", 0)
-        elif group["use_muon"] is False or moment is not None:  # Otherwise the group has both.
-            yield name, ADAMW, 0
+        momentum, moment = (f"{entries}.{key}.{state.KEYS[x]}" in flat for x in _SLOTS)
+        if group["use_muon"] or momentum:
+            yield name, MUON
+        elif group["use_muon"] is False or moment:  # Otherwise the group has both.
+            yield name, ADAMW
 
 
 def _flattened(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -101,7 +93,7 @@ def _flattened(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _distributed(folder: Any) -> dict[str, Any]:
-    """Returns the groups of a distributed checkpoint, and its tensors without their values."""
+    """Returns every key of a distributed checkpoint, with the values of just the groups' fields."""
     import torch.distributed.checkpoint as dcp  # It takes a second to import.
 
     if not pathlib.Path(folder, ".metadata").exists():
@@ -110,9 +102,8 @@ def _distributed(folder: Any) -> dict[str, Any]:
             "the optimizer's own file or folder, such as a Trainer's optimizer.pt."
         )
     held = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    shapes = {k: torch.empty(x.size, device="meta") for k, x in held.items() if hasattr(x, "size")}
     fields = dict.fromkeys(filter(_FIELD.fullmatch, held))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is")
         dcp.load(fields, checkpoint_id=folder, no_dist=True)
-    return shapes | fields
+    return dict.fromkeys(held) | fields

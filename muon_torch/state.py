@@ -1,7 +1,6 @@
 """The optimizer state: how it is made, checked and loaded."""
 
 import copy
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -92,7 +91,7 @@ def value_problems(name: str, state: Mapping[str, Any]) -> list[str]:
     step = state.get("step", 0)
     if torch.is_tensor(step) and step.numel() == 1:
         step = step.item() if private.has_values(step) else 0
-    if not (isinstance(step, numbers.Real) and 0 <= float(step) < math.inf):
+    if not (isinstance(step, numbers.Real) and float(step) >= 0 and float(step).is_integer()):
         listed.append(f"{name!r} has the step {step!r}, which is no count")
     for key in _NEVER_NEGATIVE:
         x = state.get(key)

@@ -13,7 +13,7 @@ from muon_core.routing import Route
 from muon_torch import callers, checkpoints, state
 from muon_torch.checkpoints import Arrangement
 from muon_torch.grouped import GroupedOptimizer
-from muon_torch.on_demand import States
+from muon_torch.on_demand import States, peek
 
 
 class StoredOptimizer(GroupedOptimizer):
@@ -22,16 +22,15 @@ class StoredOptimizer(GroupedOptimizer):
     _has_stepped = False
     _is_lent = False  # Whether a `state_dict` from before the first step shares our tensors.
 
-    @property  # type: ignore[override]
-    def state(self) -> States:
-        """Each parameter's state."""
-        if not isinstance(held := vars(self)["state"], States):
-            held = vars(self)["state"] = States(held, self._fill_state)
-        return held
+    state: dict[Any, Any]  # type: ignore[assignment]
 
-    @state.setter
-    def state(self, value: Any) -> None:
-        vars(self)["state"] = value
+    def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
+        super().__init__(groups, defaults)
+        self.state = States(self.state, self._fill_state)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__(fields)
+        self.state = States(self.state, self._fill_state)
 
     @torch.compiler.disable
     def state_dict(self) -> dict[str, Any]:
@@ -48,7 +47,8 @@ class StoredOptimizer(GroupedOptimizer):
                 entries = {key: state.on_host(entry) for key, entry in entries.items()}
             routes = itertools.chain(self._routes, itertools.repeat(()))
             pairs = zip(saved["param_groups"], routes, strict=False)
-            groups = [checkpoints.packed(*pair, {} if is_flat else entries) for pair in pairs]
+            needed = {} if is_flat else self._needed(entries)
+            groups = [checkpoints.packed(*pair, needed) for pair in pairs]
             return {"state": entries, "param_groups": groups}
 
         with self.register_state_dict_post_hook(pack, prepend=True):
@@ -95,16 +95,23 @@ class StoredOptimizer(GroupedOptimizer):
             if self._capturable:
                 self._engine.rates.place(self.param_groups, loaded=True)
 
+    def _needed(self, entries: dict[Any, Any]) -> dict[int, Any]:
+        """Returns those of a `state_dict`'s entries without which the run could not go on."""
+        params = (param for group in self.param_groups for param in group["params"])
+        found = {i: entries.get(i, {}) for i, param in enumerate(params) if param.requires_grad}
+        return {i: x for i, x in found.items() if self._has_stepped or not state.is_blank(x)}
+
     def _settle_state(self) -> None:
         """Readies for a step the state that was made on demand."""
         self._drop_stale_state()
         if self._is_lent:  # As with torch's optimizers, that `state_dict` can start a run anew.
             self._is_lent = False
             for param, *_ in self._members():
-                if entry := self.state.peek(param):
+                if entry := peek(self.state, param):
                     copies = {k: x.clone() for k, x in entry.items() if torch.is_tensor(x)}
                     self.state[param] = entry | copies
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _fill_state(self) -> None:
         """Gives every trainable parameter all of its state, with no word to any other rank."""
@@ -122,10 +129,10 @@ class StoredOptimizer(GroupedOptimizer):
         ours = {param for group in self.param_groups for param in group["params"]}
         stale = [x for x in self.state if isinstance(x, torch.Tensor) and x not in ours]
         for key, param, route, options in self._members():
-            if not state.fits(self.state.peek(key), param, route, options):
+            if not state.fits(peek(self.state, key), param, route, options):
                 stale.append(key)
         for param in stale:
-            if state.is_blank(self.state.peek(param)):
+            if state.is_blank(peek(self.state, param)):
                 del self.state[param]
 
     def _members(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, Route, Options]]:

@@ -35,8 +35,9 @@ def step_at_random(shard: ParamShard, change: jax.Array) -> jax.Array:
     name, dtype = shard.route.param.name, shard.route.param.dtype
     if shard.param is None:
         raise ValueError(
-            f"{name!r} is {dtype}, and it takes the weights to keep small steps from being rounded "
-            "away. Call update(gradients, state, params), or pass stochastic_rounding=False."
+            f"The gradient of {name!r} is {dtype}. If its weights are too, they are needed to keep "
+            "small steps from being rounded away. "
+            "Call update(gradients, state, params), or pass stochastic_rounding=False."
         )
     weights = load(shard)
     if shard.later_factor is None:

@@ -105,9 +105,9 @@ class Engine:
                 group["skipped_steps"] = group.get("skipped_steps", 0) + 1
             return None
         if self._sync_groups and not self._has_compared:
-            error = replicas.difference([x for x in shards.values() if x.route.rule == MUON])
+            error, is_shown = replicas.compare([*shards.values()])
             agreement.agree(self._sync_groups, lambda _: [], error)
-            self._has_compared = True
+            self._has_compared = agreement.unanimous(self._sync_groups, is_shown)
 
         idle = {}
         for hooks in self.hooks:

@@ -10,6 +10,7 @@ from torch import nn
 
 from muon_core.errors import bad_value
 from muon_core.grouping import positions_by
+from muon_core.routing import MUON
 from muon_torch import private
 from muon_torch.params import layers
 from muon_torch.params.shard import ParamShard
@@ -50,10 +51,11 @@ class Replicas(NamedTuple):
         return wrapper is not None and private.is_joining(wrapper)
 
 
-def difference(shards: Sequence[ParamShard]) -> ValueError | None:
-    """Returns an error if the replicas that divide these matrices have different gradients.
+def compare(shards: Sequence[ParamShard]) -> tuple[ValueError | None, bool]:
+    """Compares the gradients of the replicas that divide these matrices. The host waits for that.
 
-    It takes one small all-reduce for each set of replicas, which the host waits for.
+    Returns:
+        An error if they differ, and whether any gradient was not zero, and so could show it.
     """
     shared = [
         shard
@@ -61,7 +63,22 @@ def difference(shards: Sequence[ParamShard]) -> ValueError | None:
         if shard.layout.replica_axes and shard.settings.options.share_replicas
         if shard.grad.numel() and private.has_values(shard.grad)
     ]
-    names = []
+    matrices = [shard for shard in shared if shard.route.rule == MUON]
+    names, is_shown = _differing(matrices)
+    if matrices and not is_shown:  # A head of zeros passes no gradient on at first.
+        names, is_shown = _differing(shared)
+    if not names:
+        return None, is_shown or not matrices
+    return ValueError(
+        f"The replicas of {names[0]!r} have different gradients, so Muon cannot divide the work "
+        "among them. Average the gradients over those ranks before the step, as DDP does. If the "
+        "ranks are meant to differ, as in local SGD, pass share_replicas=False."
+    ), True
+
+
+def _differing(shared: Sequence[ParamShard]) -> tuple[list[str], bool]:
+    """Takes one small all-reduce for each set of replicas. Also says if any is not zero."""
+    names, is_shown = [], False
     places = ((x.layout.grid, x.layout.replica_axes, x.grad.device) for x in shared)
     for (grid, axes, _), same in positions_by(places).items():
         assert grid is not None
@@ -73,13 +90,8 @@ def difference(shards: Sequence[ParamShard]) -> ValueError | None:
         differ = spread[:, 0] > _TOLERANCE * size[:, 0]
         differ |= spread[:, 1:].norm(dim=1) > _TOLERANCE * size[:, 1:].norm(dim=1)
         names += [shared[i].route.param.name for i, x in zip(same, differ, strict=True) if x]
-    if not names:
-        return None
-    return ValueError(
-        f"The replicas of {names[0]!r} have different gradients, so Muon cannot divide the work "
-        "among them. Average the gradients over those ranks before the step, as DDP does. If the "
-        "ranks are meant to differ, as in local SGD, pass share_replicas=False."
-    )
+        is_shown = is_shown or bool(size.any())
+    return names, is_shown
 
 
 def _fingerprint(grad: torch.Tensor) -> torch.Tensor:

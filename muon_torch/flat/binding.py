@@ -94,6 +94,8 @@ class Binding:
     def share_flags(self, trouble: bool) -> tuple[bool, list[int], list[int]]:
         """Compares the ranks' gradients.
 
+        A rank that has them all knows that every member steps, and waits for no accelerator.
+
         Returns:
             Whether any rank has `trouble`, the members that have a gradient on some rank, and
             those of them that lack it for some slice.
@@ -104,8 +106,10 @@ class Binding:
         ]
         for peers, device, members in self._groups:
             message = torch.tensor([trouble, *(x for i in members for x in rows[i])], device="cpu")
-            message = message.to(device, torch.int32)
+            message = message.to(device, torch.int32, non_blocking=True)
             dist.all_reduce(message, dist.ReduceOp.MAX, group=peers.group)
+            if device.type != "cpu" and not trouble and all(has for has, _ in rows):
+                continue
             answers = iter(message.bool().tolist())
             trouble = next(answers)
             for i in members:

@@ -54,13 +54,14 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
 def with_splits(model: nn.Module, own: Rules | None, per_head: bool) -> Rules:
     """Returns the user's rules, followed by the model's splits.
 
-    As rules, the splits also hold for a checkpoint that does not record its own.
+    As rules, the splits also hold for a checkpoint that does not record its own. A "muon"
+    for one name, as from `saved_rules`, keeps its split.
     """
     router = Router.of(own)
     splits = {k: x for k, x in rules(model, per_head=per_head).items() if isinstance(x, Matrix)}
     if router.function:
         return functools.partial(_own_or_split, router.function, splits)
-    first = dict(router.rules)
+    first = {x: splits.get(x, rule) if rule == "muon" else rule for x, rule in router.rules}
     return first | {name: x for name, x in splits.items() if name not in first}
 
 

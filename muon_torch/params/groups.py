@@ -135,6 +135,17 @@ def check_once(routed: Iterable[Routed], held: Iterable[torch.Tensor]) -> None:
         seen.update(param for param, found in group.routes.items() if found.rule != FROZEN)
 
 
+def check_dealt(groups: Iterable[Group]) -> None:
+    """Raises unless each rank's part of these groups can be routed without the rest."""
+    for group in groups:
+        if group.get("use_muon") is None and any(x.ndim != 2 for x in group["params"]):
+            raise ValueError(
+                "ZeroRedundancyOptimizer gives each rank some parameters without their model, so "
+                "Muon cannot route them. Give it groups with use_muon=True and use_muon=False. Or "
+                "use Muon(ddp_module), which divides the work by itself."
+            )
+
+
 def spellings(params: Iterable[Param]) -> list[str]:
     """Lists every name that a glob could match."""
     return [name for param in params for name in param.spellings]

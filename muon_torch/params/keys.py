@@ -1,6 +1,7 @@
 """What other people's code expects to find in a parameter group."""
 
 import collections
+import json
 import sys
 from typing import Any
 
@@ -22,6 +23,8 @@ class ParamGroup(dict[str, Any]):
         return self.capturable
 
     def __setitem__(self, key: str, value: Any) -> None:
+        if key == "skipped_steps" and isinstance(value, str):  # It was copied from a saved group.
+            value = json.loads(value)[key]
         is_adams = key in _EPSILONS and self.get("use_muon") is False
         super().update(dict.fromkeys(_EPSILONS if is_adams else (key,), value))
 

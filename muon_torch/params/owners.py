@@ -5,7 +5,7 @@ needs no global hook and no order of imports.
 """
 
 import gc
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 import torch
@@ -22,21 +22,34 @@ def alive(kind: type[_T]) -> list[_T]:
     return [x for x in gc.get_objects() if issubclass(type(x), kind)]
 
 
+def modules() -> list[nn.Module]:
+    """Lists the live modules that no other one holds."""
+    every = [module for module in alive(nn.Module) if _is_built(module)]
+    inner = {id(child) for module in every for child in module.children()}
+    return [module for module in every if id(module) not in inner]
+
+
+def in_no_optimizer(params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Leaves out the parameters that an optimizer trains, or that a Muon has a scaler unscale."""
+    held = [*map(vars, alive(torch.optim.Optimizer))]
+    taken = {x for fields in held for g in fields.get("param_groups", ()) for x in g["params"]}
+    taken.update(x for fields in held for x in fields.get("_only_ours") or ())
+    return [param for param in params if param not in taken]
+
+
 def models(tensors: Collection[torch.Tensor], is_first: bool) -> list[nn.Module]:
     """Returns the modules that hold some of `tensors`, those with the most first.
 
     If they are all of a model's parameters and the first ones that an optimizer gets, that is
     the model, whatever is around it. A part of a model is read in the outermost module.
     """
-    modules = [module for module in alive(nn.Module) if _is_built(module)]
-    inner = {id(child) for module in modules for child in module.children()}
     wanted = set(tensors)
 
     def rank(model: nn.Module) -> tuple[int, int, list[str]]:
         names = sorted(name for name, _, _ in layers.walk(model))
         return -len(wanted.intersection(model.parameters())), -len(names), names
 
-    roots = (x for x in modules if id(x) not in inner and not wanted.isdisjoint(x.parameters()))
+    roots = (x for x in modules() if not wanted.isdisjoint(x.parameters()))
     outermost = sorted(roots, key=rank)
     whole = (x for root in outermost[:1] for x in root.modules() if _holds_just(x, wanted))
     *_, innermost = None, *whole

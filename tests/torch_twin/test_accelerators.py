@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial
 from muon_core.options import DEFAULTS
 from muon_torch import Muon, devices
 from muon_torch.distributed import agreement
+from muon_torch.flat.binding import Binding as FlatBinding
 from muon_torch.params.layout import Peers
 from tests.torch_twin.layouts import fsdp, transformer_trial
 from tests.torch_twin.ranks import run_on_ranks
@@ -155,3 +156,19 @@ def _settings_stay_as_they_were():
 
 def test_global_precision_settings_are_overridden_and_left_as_they_were():
     run_on_ranks(_settings_stay_as_they_were, 1)  # In a process of its own.
+
+
+@pytest.mark.parametrize("has_gradient", [True, False])
+def test_a_flat_step_reads_its_flags_only_if_a_gradient_is_missing(has_gradient):
+    held = SimpleNamespace(grad=torch.ones(4) if has_gradient else None)
+    binding = SimpleNamespace(
+        members=[(SimpleNamespace(held=held, length=4), None, 0)],
+        _groups=[(SimpleNamespace(group=None), torch.device("meta"), [0])],
+    )
+    with mock.patch.object(dist, "all_reduce") as all_reduce:
+        if has_gradient:
+            assert FlatBinding.share_flags(binding, False) == (False, [0], [])
+        else:
+            with pytest.raises(NotImplementedError, match="meta"):  # It has no values to read.
+                FlatBinding.share_flags(binding, False)
+    all_reduce.assert_called_once()

@@ -1,5 +1,6 @@
 """The state is there whenever it is asked for, so no step is hidden, and every step counts."""
 
+import collections
 import copy
 import runpy
 from importlib.metadata import distribution
@@ -106,6 +107,20 @@ def test_state_that_was_asked_for_follows_a_model_that_is_materialized_later():
     for name, value in weights.items():
         swap(name, value)
     trial.run(2)
+
+
+def test_state_that_is_first_asked_for_in_inference_mode_can_be_trained():
+    trial = small_trial()
+    with torch.inference_mode():
+        assert trial.optimizer.state
+    trial.run(1)
+
+
+def test_a_wrapper_may_put_its_own_dict_in_place_of_the_state():
+    trial = small_trial()
+    trial.optimizer.state = theirs = collections.defaultdict(dict)
+    assert trial.run(2).optimizer.state is theirs
+    assert theirs[trial.model.w]["step"] == 2
 
 
 def _asked_for_before_a_trainer_shards():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from muon_torch import Muon
+from muon_torch import Muon, compat
 from tests.torch_twin.layouts import fsdp
 from tests.torch_twin.ranks import run_on_ranks
 from tests.trainers import support
@@ -16,6 +16,7 @@ GIVEN = {
     "group": lambda model: [{"params": model}],
     "named": nn.Module.named_parameters,
     "bare": nn.Module.parameters,
+    "use_muon": lambda model: [{"params": [model.up.weight, model.mix.weight], "use_muon": True}],
 }
 
 
@@ -34,14 +35,35 @@ def test_weights_that_are_assigned_later(given):
         step(model, optimizer)
 
 
-def test_one_layer_that_is_replaced_in_a_run():
+@pytest.mark.parametrize("given", GIVEN)
+def test_one_layer_that_is_replaced_in_a_run(given):
     model = Net()
-    step(model, optimizer := Muon(model))
+    step(model, optimizer := Muon(GIVEN[given](model)))
     model.mix = nn.Linear(13, 11)
     before = support.weights(model)
-    with pytest.raises(ValueError, match=f"'mix.weight' is {REMEDY}"):
+    with pytest.raises(ValueError, match=f"'(mix.weight|param1)' is {REMEDY}"):
         step(model, optimizer)
     support.assert_same(support.weights(model), before)
+
+
+def test_a_drop_in_notices_too():
+    model = Net()
+    optimizer = compat.Muon([model.up.weight])
+    model.load_state_dict(Net().state_dict(), assign=True)
+    with pytest.raises(ValueError, match=REMEDY):
+        step(model, optimizer)
+
+
+def test_a_new_head_that_another_optimizer_trains_is_no_fault():
+    model = Net()
+    optimizer = Muon(model, RATE, **OPTIONS)
+    model.out = Net().out
+    head = Muon(model.out, RATE, rules={"*": "adamw"}, **OPTIONS)
+    for index in range(STEPS):
+        head.zero_grad()
+        step(model, optimizer, index)
+        head.step()
+    support.assert_same(support.weights(model), support.by_the_oracle())
 
 
 def _sharded_later():

@@ -108,6 +108,8 @@ def _no_replicas():
 
     model = Net()  # Each rank holds other parameters.
     wrapped = Ddp(model)
+    with pytest.raises(ValueError, match=r"ZeroRedundancyOptimizer.*use_muon"):
+        ZeroRedundancyOptimizer(model.parameters(), Muon, lr=RATE)
     alone = copy.deepcopy(model)
     hidden = [[x.up.weight, x.mix.weight, x.down.weight] for x in (model, alone)]
     train(wrapped, ZeroRedundancyOptimizer(hidden[0], Muon, lr=RATE))
@@ -129,6 +131,18 @@ def _unreduced():
     assert_identical(snapshot(optimizer), before)
     train(Ddp(model), optimizer)
     support.assert_same(support.weights(model), support.by_the_oracle())
+
+    model = Net()  # Behind a head of zeros, no matrix has a gradient yet.
+    nn.init.zeros_(model.out.weight)
+    with pytest.raises(ValueError, match=r"'out.weight' have different gradients"):
+        train(model, Muon(model, process_group=world), range(1))
+
+    model = Net()  # Nothing has.
+    optimizer = Muon(model, process_group=world)
+    (0 * model(batch(0))).backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match="different gradients"):
+        train(model, optimizer, range(1))
 
     model = Net()  # The norms agree, and only one matrix differs.
     model(batch(0)).backward()

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import warnings
 
 import pytest
 import torch
@@ -89,8 +90,8 @@ def test_saved_rules_read_a_loaded_tree_and_keep_the_runs_own_matrices():
     assert {name: rule for name, rule in rules.items() if rule != "adamw"} == {
         "conv.weight": Matrix(split=2),
         "mix.weight": "muon",
-        "gate_up_proj.weight": Matrix(),
-        "actor.weight": Matrix(),
+        "gate_up_proj.weight": "muon",
+        "actor.weight": "muon",
     }
     assert rules["fc.weight"] == "adamw"
 
@@ -119,6 +120,14 @@ def test_saved_rules_say_what_they_need(tmp_path):
     layer = nn.Linear(4, 4, bias=False)
     with pytest.raises(ValueError, match=r"several optimizers.*'weight'"):
         saved_rules([Muon(layer, rules={"*": rule}).state_dict() for rule in ("muon", "adamw")])
+
+
+def test_a_split_that_rests_on_the_programs_rules_is_pointed_out():
+    folder = problem.RELEASES[1] / "rerouted" / "moved"  # It had no rules, and split the weight.
+    with pytest.warns(UserWarning, match="whether 'gate_up_proj.weight' was split.*on whole"):
+        TorchRun("moved", **problem.ROUTINGS["ruled"]).from_state_dict(folder)
+    with warnings.catch_warnings(action="error"):
+        resume(folder, "state_dict", rules={"*.bias": "adamw", "gate_up*t": Matrix(split=2)})
 
 
 def test_a_run_keeps_its_routing_through_a_second_checkpoint():

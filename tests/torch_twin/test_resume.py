@@ -110,6 +110,40 @@ def test_a_run_can_be_changed_on_purpose():
     assert (target.advance(1).weights()["w"] == before["w"]).all()
 
 
+@pytest.mark.parametrize("keyword", VARIANTS)
+def test_a_variant_can_be_turned_on_on_purpose(keyword):
+    source = start(torch.bfloat16).advance(2)
+    target = start(torch.bfloat16, **{keyword: VARIANTS[keyword]})
+    groups = target.optimizer.state_dict()["param_groups"]
+    target.optimizer.load_state_dict(source.optimizer.state_dict() | {"param_groups": groups})
+    source.optimizer.param_groups[0][keyword] = source.optimizer.param_groups[1][keyword] = (
+        VARIANTS[keyword]
+    )
+    assert_goes_on(source, target)
+
+
+@each_way
+def test_a_parameter_that_is_frozen_at_the_resume_keeps_its_state_or_is_named(load, tmp_path):
+    source, target = start().advance(2), start()
+    target.model.v.requires_grad_(False)
+    if load is not by_state_dict:
+        assert_refused(target, "'v' was being trained", load(source, target, tmp_path))
+        return
+    load(source, target, tmp_path)()
+    target.model.v.requires_grad_(True)
+    assert_goes_on(source, target)
+
+
+def test_saved_options_may_be_copied_into_the_groups():
+    source, target = start().advance(1), start()
+    saved = source.optimizer.state_dict()["param_groups"]
+    for group, options in zip(source.optimizer.param_groups, saved, strict=True):
+        group.update(options, params=group["params"])
+    assert source.optimizer.skipped_steps == 0
+    by_state_dict(source, target, None)()
+    assert_goes_on(source, target)
+
+
 def test_a_parameter_that_has_moved_opens_through_saved_rules():
     source = start(rules={"v": "adamw", "w": Matrix(split=2)}).advance(2)
     saved, target = source.optimizer.state_dict(), start()
@@ -145,6 +179,7 @@ def test_a_variant_that_the_saved_run_lacks_is_named(keyword):
         (2, "step", float("inf")),
         (2, "step", torch.ones(3)),
         (0, "step", "3"),
+        (0, "step", 0.5),
         (2, "exp_avg_sq", torch.tensor([1.0] * 7 + [-1e-9])),
         (0, "normuon", -torch.ones(8, 1)),
     ],

@@ -154,11 +154,14 @@ def test_a_distributed_checkpoint_resumes_on_another_pipeline_split(tmp_path):
     support.assert_same(support.weights(model), support.by_the_oracle())
 
 
-@pytest.mark.parametrize("has_other_optimizer", [False, True])
-def test_a_loss_scale_leaves_the_gradients_of_frozen_parameters_too(has_other_optimizer):
+@pytest.mark.parametrize("other", ["none", "trains it", "freezes it too"])
+def test_a_loss_scale_leaves_the_gradients_of_frozen_parameters_too(other):
     model, unscaled, scaler = Net(), Net(), torch.amp.GradScaler("cpu")
     optimizer = Muon(model, rules={"up.*": "frozen"})
-    others = [torch.optim.SGD(model.up.parameters(), lr=0.0)] if has_other_optimizer else []
+    others = [torch.optim.SGD(model.up.parameters(), lr=0.0)] if other == "trains it" else []
+    if other == "freezes it too":
+        optimizer = Muon(model, rules={"up.*": "frozen", "out.*": "frozen"})
+        others = [Muon(model, rules={"out.*": "adamw", "*": "frozen"})]
     for step in range(2):
         for net in unscaled, model:
             net.zero_grad()

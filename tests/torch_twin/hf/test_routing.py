@@ -214,3 +214,9 @@ def test_dbrx_experts_are_matrices_of_their_own():
     experts = tf.models.dbrx.modeling_dbrx.DbrxExpertGLU(config)
     routes = explain(experts, hf.rules(experts)).routes
     assert [list(route.matrices) for route in routes.values()] == [[(4, 48, 32)]] * 3
+
+
+def test_a_saved_muon_does_not_hide_a_split_by_head():
+    model, name = tiny.build("llama"), "model.layers.0.self_attn.q_proj.weight"
+    routes = explain(model, with_splits(model, {name: "muon"}, per_head=True)).routes
+    assert routes[name].matrices[0][0] == model.config.num_attention_heads
