@@ -130,11 +130,12 @@ def agree(
     groups: Sequence[SyncGroup], describe: Callable[[SyncGroup], list[str]], error: Exception | None
 ) -> None:
     """Raises on every rank if any has an `error`, or if ranks describe a group differently."""
+    descriptions = [[] if error else describe(group) for group in groups]
+    if unanimous(groups, error is None, descriptions):
+        return
     message = None if error is None else f"Rank {dist.get_rank()}: {error}" if groups else ""
-    for group in groups:
-        lines = [] if error else describe(group)
-        digest = hashlib.sha256("\n".join(lines).encode()).digest()
-        messages, digests = zip(*_gather(group, (message, digest)), strict=True)
+    for group, lines in zip(groups, descriptions, strict=True):
+        messages, digests = zip(*_gather(group, (message, _digest(lines))), strict=True)
         message = next(filter(None, messages), None)
         if message is None and len(set(digests)) > 1:
             message = _difference(_gather(group, lines), group)
@@ -146,11 +147,20 @@ def agree(
         raise ValueError(message)
 
 
-def unanimous(groups: Sequence[SyncGroup], vote: bool) -> bool:
-    """Says whether every rank that these groups connect has voted True."""
-    for group in (*groups, *groups[:-1]):  # What one group found has yet to reach those before it.
-        vote = all(_gather(group, vote))
+def unanimous(groups: Sequence[SyncGroup], vote: bool, lines: Sequence[list[str]] = ()) -> bool:
+    """Says whether all ranks that these groups connect vote True, and have each group's `lines`."""
+    # In a second round, what one group found reaches those before it.
+    for index, group in enumerate((*groups, *groups)):
+        digest = _digest(lines[index]) if index < len(lines) else 0
+        message = torch.tensor([not vote, digest, -digest], dtype=torch.int64, device=group.device)
+        dist.all_reduce(message, dist.ReduceOp.MAX, group=group.peers.group)
+        is_opposed, most, least = message.tolist()
+        vote = not is_opposed and most == -least
     return vote
+
+
+def _digest(lines: Sequence[str]) -> int:
+    return int.from_bytes(hashlib.sha256("\n".join(lines).encode()).digest()[:7])
 
 
 def _gather(group: SyncGroup, value: Any) -> list[Any]:

@@ -106,8 +106,9 @@ class Engine:
             return None
         if self._sync_groups and not self._has_compared:
             error, is_shown = replicas.compare([*shards.values()])
-            agreement.agree(self._sync_groups, lambda _: [], error)
-            self._has_compared = agreement.unanimous(self._sync_groups, is_shown)
+            self._has_compared = agreement.unanimous(self._sync_groups, is_shown and not error)
+            if not self._has_compared:
+                agreement.agree(self._sync_groups, lambda _: [], error)
 
         idle = {}
         for hooks in self.hooks:
@@ -228,11 +229,15 @@ class Engine:
         """Binds for the plain back end first, so that ranks vote only once they agree to."""
         self.triton_works = False
         settings = self._bind_once(request)
-        if request.check_triton and triton_vote.passes(
-            request.check_triton,
-            triton_vote.uses_of(self._binding.members, settings),
-            self._sync_groups,
-            self._warn_once,
+        if (
+            request.check_triton
+            and triton_vote.is_held_on(request.device)
+            and triton_vote.passes(
+                request.check_triton,
+                triton_vote.uses_of(self._binding.members, settings),
+                self._sync_groups,
+                self._warn_once,
+            )
         ):
             self.triton_works = True
             settings = self._bind_once(request)

@@ -79,6 +79,11 @@ def _stages(
     )
 
 
+def is_held_on(device: torch.device) -> bool:
+    """Says whether ranks with this kind of device have anything to vote on."""
+    return device.type == "cuda" or first_use.is_candidate(device, "float16")
+
+
 def passes(
     check: Check,
     uses: Uses | None,

@@ -58,6 +58,7 @@ def test_objects_are_gathered_on_the_parameters_device():
     with (
         mock.patch("torch.cuda.device", device),
         mock.patch.object(dist, "all_gather_object", gather),
+        mock.patch.object(agreement, "unanimous", return_value=False),  # Only then do any travel.
     ):
         agreement.agree([group], lambda _: [], None)
     assert seen == [[torch.device("cuda", 3)]] * 2
