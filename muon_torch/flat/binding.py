@@ -49,6 +49,11 @@ class Binding:
         self._traits: list[Traits] = []
         self._slots: list[list[str]] = []
 
+    @property
+    def is_always_heard(self) -> bool:
+        """Whether the other ranks read the flags of every step, and so hear of our errors."""
+        return all(group.device.type == "cpu" for group in self._groups)
+
     def agree(self, describe: Callable[[Member], str], error: Exception | None) -> None:
         """Raises on every rank if any has an error, or if they describe a member differently."""
         agreement.agree(

@@ -168,6 +168,8 @@ class FlatEngine:
                 binding.configure(plain)
             self._check_tensors(request, binding)
         except ValueError as raised:
+            if binding.signature is not None and not binding.is_always_heard:
+                raise
             error = raised
         trouble = error is not None or signature != binding.signature
         trouble, stepping, lacking = binding.share_flags(trouble)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial
 from muon_core.options import DEFAULTS
 from muon_torch import Muon, devices
 from muon_torch.distributed import agreement
+from muon_torch.flat import FlatEngine
 from muon_torch.flat.binding import Binding as FlatBinding
 from muon_torch.params.layout import Peers
 from tests.torch_twin.layouts import fsdp, transformer_trial
@@ -173,3 +174,11 @@ def test_a_flat_step_reads_its_flags_only_if_a_gradient_is_missing(has_gradient)
             with pytest.raises(NotImplementedError, match="meta"):  # It has no values to read.
                 FlatBinding.share_flags(binding, False)
     all_reduce.assert_called_once()
+
+
+def test_a_flat_error_is_raised_at_once_where_other_ranks_would_not_hear_of_it():
+    binding = mock.Mock(signature="agreed", is_always_heard=False)
+    request = mock.Mock(**{"settings.side_effect": ValueError("bad option")})
+    with pytest.raises(ValueError, match="bad option"):
+        FlatEngine()._agree(request, binding, ())
+    binding.share_flags.assert_not_called()
