@@ -21,6 +21,13 @@ from tests.torch_twin.ranks import run_on_ranks
 RULES = {"qkv.weight": muon_torch.Matrix(split=(4, 4, 4))}
 
 
+def whole(x):
+    """Joins FSDP's shards. A rank has aborted, rarely, after a run of `full_tensor` on gloo."""
+    shards = [None] * dist.get_world_size()
+    dist.all_gather_object(shards, x.to_local().double().numpy().ravel())
+    return np.concatenate(shards).reshape(x.shape)
+
+
 class Run:
     def __init__(self, config, sharded=False, **changes):
         dtype, options = CONFIGS[config]
@@ -41,7 +48,7 @@ class Run:
         weights = {}
         for name, param in self.model.named_parameters():
             x = self.optimizer.state.get(param, {}).get("master", param).detach()
-            weights[name] = (x.full_tensor() if isinstance(x, DTensor) else x).double().numpy()
+            weights[name] = whole(x) if isinstance(x, DTensor) else x.double().numpy()
         return weights
 
     def advance(self, steps=AFTER):
@@ -51,8 +58,8 @@ class Run:
             for name, param in self.model.named_parameters():
                 grad = torch.from_numpy(values(param.shape, name, step)).to(param.dtype)
                 if isinstance(param, DTensor):
-                    whole = DTensor.from_local(grad, param.device_mesh)
-                    grad = whole.redistribute(placements=param.placements)
+                    grad = DTensor.from_local(grad, param.device_mesh)
+                    grad = grad.redistribute(placements=param.placements)
                 param.grad = grad if param.requires_grad else None
             self.optimizer.step(**self.extra)
         self.model.zero_grad()
