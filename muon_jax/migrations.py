@@ -35,7 +35,7 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
         ValueError: If it holds no state of `muon`, or several that disagree.
 
     Example:
-        >>> params = {"up": {"kernel": jax.numpy.ones((4, 8))}}
+        >>> params = {"up": {"kernel": jnp.ones((4, 8))}}
         >>> saved_rules(muon(0.02, rules={"up.*": "adamw"}).init(params))
         {'up.kernel': 'adamw'}
     """

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import linen, nnx
+from flax import linen
 from flax.training.train_state import TrainState
 
 import muon_jax
@@ -114,7 +114,7 @@ def test_every_form_of_a_state_shows_its_rules(options, tmp_path):
         assert saved_rules(form) == EXPECTED
 
 
-def test_an_nnx_optimizer_shows_its_rules():
+def test_an_nnx_optimizer_shows_its_rules(nnx):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(4, 8, rngs=rngs), nnx.Linear(8, 8, use_bias=False, rngs=rngs))
     tx = muon_jax.muon(0.1, rules={"layers.0.kernel": "adamw"})
