@@ -153,14 +153,14 @@ class Options:
 
     def backend(self, ns_kernel: str | None = None, triton_works: bool = False) -> backends.Backend:
         """Returns the back end. `ns_kernel` belongs to a whole optimizer, not to a group."""
-        return backends.select(vars(self) | {"ns_kernel": ns_kernel, "triton_works": triton_works})
+        return backends.select(self._keywords(ns_kernel=ns_kernel, triton_works=triton_works))
 
     def variants(self, ns_kernel: str | None = None, qk_clip: Any = None) -> tuple[Variant, ...]:
         """Returns the variants that are on. `qk_clip` belongs to a whole model, not to a group.
 
         Each acts only on parameters of its `param_dtypes`.
         """
-        return enabled(vars(self) | {"qk_clip": qk_clip}, self.backend(ns_kernel))
+        return enabled(self._keywords(qk_clip=qk_clip), self.backend(ns_kernel))
 
     def iteration(self, ns_kernel: str | None = None, triton_works: bool = False) -> Iteration:
         """Returns the part of the options that Newton-Schulz depends on."""
@@ -179,6 +179,10 @@ class Options:
             for name, value in vars(self).items()
             if name in _ALWAYS_STORED or value != getattr(DEFAULTS, name)
         }
+
+    def _keywords(self, **more: Any) -> dict[str, Any]:
+        """Returns the options by name. Torch 2.11 could not compile `vars`, in `orthogonalize`."""
+        return {name: getattr(self, name) for name in OPTION_NAMES} | more
 
 
 def dtype_name(dtype: Any) -> str:
