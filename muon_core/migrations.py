@@ -1,27 +1,22 @@
 """The rules under which a checkpoint opens, however the release that wrote it routed the model."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from muon_core.errors import bad_value
 from muon_core.interop import file
 from muon_core.interop.file import Path, is_interop
 from muon_core.matrix import Matrix
-from muon_core.routing import ADAMW, FROZEN, MUON, Router, globs
+from muon_core.routing import FROZEN, MUON, Router, globs
 from muon_core.routing.records import AUTO
 from muon_core.routing.rules import Rule, spell
 
-__all__ = ["has_plain_rules", "interop_rules", "is_interop", "rule_of_slots", "rules_for"]
+__all__ = ["has_plain_rules", "interop_rules", "is_interop", "rules_for"]
 
 
 def has_plain_rules(router: Router) -> bool:
     """Says whether these rules made version 2 leave matrices whole that the defaults split."""
     return bool(router.rules) and all(rule != AUTO for _, rule in router.rules)
-
-
-def rule_of_slots(slots: Collection[str]) -> str | None:
-    """Returns the rule that keeps these slots of state for a parameter, if any does."""
-    return MUON if "momentum" in slots else ADAMW if "adam_mu" in slots else None
 
 
 def rules_for(found: Mapping[str, Rule], rules: Any = None) -> dict[str, Rule]:
