@@ -1,4 +1,7 @@
-"""The element-wise stages of the step. One launch covers many slabs, through a table of addresses.
+"""The element-wise stages of the step. One launch covers many slabs, through a table.
+
+For each slab and operand the table has two numbers: which tensor the slab is in, and its offset
+there. The operand itself is either the int64 addresses of all tensors, or the only tensor.
 
 `advance` leaves each shard of a slab *encoded*, in 2-byte units: first its entries, and then two
 float32 numbers for each run of `width` entries in a row. One is the power of two that the run was
@@ -15,15 +18,9 @@ import triton.language as tl
 SHARD_FIELDS = tl.constexpr(5)  # First row, rows, first column, columns, where the scales begin.
 
 
-def encoded_sizes(rows: int, columns: int, width: int) -> tuple[int, int]:
-    """Returns where the scales of an encoded shard begin and end."""
-    start = triton.cdiv(rows * columns, 8) * 8
-    return start, start + triton.cdiv(rows * triton.cdiv(columns, width), 2) * 8
-
-
-def as_argument(value: int) -> int:
-    """Returns a table's entry in a form that Triton always gives one type, and never recompiles."""
-    return 2**62 + 16 * value
+def as_arguments(values: list[int]) -> tuple[int, ...]:
+    """Returns a table's entries in a form that Triton gives one type, and never recompiles for."""
+    return tuple([2**62 + 16 * value for value in values])
 
 
 @triton.jit
@@ -42,11 +39,19 @@ def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pointer(entry: tl.tensor, dtype: tl.constexpr, aligned: tl.constexpr) -> tl.tensor:
-    pointer = tl.load(entry).to(tl.pointer_type(dtype))
+def _pointer(
+    source: tl.tensor, entry: tl.tensor, dtype: tl.constexpr, aligned: tl.constexpr
+) -> tl.tensor:
+    offset = tl.load(entry + 1)
     if aligned:
-        pointer = tl.multiple_of(pointer, 16)
-    return pointer
+        offset = tl.multiple_of(offset, 128 // dtype.primitive_bitwidth)
+    if source.dtype.element_ty == tl.int64:
+        first = tl.load(source + tl.load(entry)).to(tl.pointer_type(dtype))
+        if aligned:
+            first = tl.multiple_of(first, 16)
+    else:
+        first = source
+    return first + offset
 
 
 @triton.jit
@@ -77,20 +82,17 @@ def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _hash(x: tl.tensor, constants: tl.tuple) -> tl.tensor:
     """Mixes the low 32 bits of int64 numbers."""
     x &= 0xFFFFFFFF
-    x = (x ^ x >> 16) * constants[1] & 0xFFFFFFFF
-    x = (x ^ x >> 15) * constants[2] & 0xFFFFFFFF
+    x = (x ^ x >> 16) * constants[2] & 0xFFFFFFFF
+    x = (x ^ x >> 15) * constants[3] & 0xFFFFFFFF
     return x ^ x >> 16
 
 
 @triton.jit
 def _at_random(
-    x: tl.tensor, dice: tl.tensor, offsets: tl.tensor, constants: tl.tuple, dtype: tl.constexpr
+    x: tl.tensor, step: tl.tensor, indices: tl.tensor, constants: tl.tuple, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Is `at_random` of `muon_core.arithmetic.rounding`, given its `GOLDEN` and `MULTIPLIERS`."""
-    step = tl.load(_pointer(dice, tl.float32, False)).to(tl.int64)
-    counters = (
-        _hash(step * constants[0] + tl.load(dice + 1), constants) + tl.load(dice + 2) + offsets
-    )
+    """Is `at_random` of `muon_core.arithmetic.rounding`, given its seed and its three constants."""
+    counters = _hash(step.to(tl.int64) * constants[1] + constants[0], constants) + indices
     bits, noise = x.to(tl.int32, bitcast=True), _hash(counters, constants)
     if dtype == tl.bfloat16:
         rounded = (bits + (noise >> 16).to(tl.int32)) >> 16 << 16
@@ -114,6 +116,9 @@ def _in_part(row: tl.tensor, period: tl.tensor, start: tl.tensor, size: tl.tenso
 @triton.jit
 def advance(
     table: tl.tensor,
+    grads: tl.tensor,
+    momenta: tl.tensor,
+    buffer: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     grad_strides: tl.tuple,
@@ -130,13 +135,14 @@ def advance(
 ) -> None:
     """Moves the momentum, and encodes what to orthogonalize unless `sent_type` is None.
 
-    The table has each slab's gradient, momentum and place.
+    The table has each slab's gradient, momentum and place in the buffer.
     """
     slab, row, column, run = _tile(rows, columns, height, width)
     inside = (row < rows) & (column < columns)
-    table += 3 * slab
-    grad_at = _pointer(table, grad_type, aligned) + row * grad_strides[0] + column * grad_strides[1]
-    momentum_at = _pointer(table + 1, momentum_type, aligned)
+    table += 6 * slab
+    grad_at = _pointer(grads, table, grad_type, aligned)
+    grad_at += row * grad_strides[0] + column * grad_strides[1]
+    momentum_at = _pointer(momenta, table + 2, momentum_type, aligned)
     momentum_at += row * momentum_strides[0] + column * momentum_strides[1]
 
     grad = tl.load(grad_at, inside, 0.0).to(tl.float32)
@@ -152,7 +158,7 @@ def advance(
         peak = tl.max(tl.abs(x), 1, keep_dims=True)
         exponent = tl.maximum((peak.to(tl.int32, bitcast=True) >> 23 & 255) - 14, 1)
         rounded = _narrow(x * ((254 - exponent) << 23).to(tl.float32, bitcast=True), sent_type)
-        sent = _pointer(table + 2, sent_type, aligned)
+        sent = _pointer(buffer, table + 4, sent_type, aligned)
         tl.store(sent + row * columns + column, rounded, inside)
 
         x = rounded.to(tl.float32)
@@ -165,6 +171,7 @@ def advance(
 @triton.jit
 def inverse_norms(
     table: tl.tensor,
+    buffer: tl.tensor,
     out: tl.tensor,
     shards: tl.tensor,
     period: tl.tensor,
@@ -177,7 +184,7 @@ def inverse_norms(
 ) -> None:
     """Writes 1 / max(norm, eps), in float64, for each matrix of one part of a split.
 
-    The table has the `SHARD_FIELDS` of each shard, and then each slab's encoded shards.
+    The table has the `SHARD_FIELDS` of each shard, and then where each slab's are in the buffer.
     """
     slab, matrix = tl.program_id(0) // repeats, tl.program_id(0) % repeats
     total = tl.zeros((block,), tl.float64)
@@ -185,8 +192,8 @@ def inverse_norms(
         fields = table + SHARD_FIELDS * shard
         runs = tl.cdiv(tl.load(fields + 3), width)
         count = tl.load(fields + 1) * runs
-        encoded = tl.load(table + (SHARD_FIELDS + slab) * shards + shard)
-        scales = (encoded + 2 * tl.load(fields + 4)).to(tl.pointer_type(tl.float32))
+        encoded = buffer + tl.load(table + (SHARD_FIELDS + slab) * shards + shard)
+        scales = (encoded + tl.load(fields + 4)).to(tl.pointer_type(tl.float32))
         for first in range(0, count.to(tl.int32), block):
             at = first + tl.arange(0, block)
             holder, _ = _in_part(tl.load(fields) + at // runs, period, start, size)
@@ -200,6 +207,7 @@ def inverse_norms(
 @triton.jit
 def normalize(
     table: tl.tensor,
+    buffer: tl.tensor,
     inverses: tl.tensor,
     out: tl.tensor,
     out_strides: tl.tuple,
@@ -229,7 +237,7 @@ def normalize(
     ours = (row < rows) & (matrix >= 0) & (matrix < repeats)
     matrix += index // shards * repeats
 
-    encoded = _pointer(table + SHARD_FIELDS * shards + index, out.dtype.element_ty, True)
+    encoded = buffer + tl.multiple_of(tl.load(table + SHARD_FIELDS * shards + index), 8)
     scales = (encoded + tl.load(fields + 4)).to(tl.pointer_type(tl.float32))
     unit = tl.load(scales + 2 * (row * tl.cdiv(columns, width) + run), ours, 0.0)
     factor = (unit.to(tl.float64) * tl.load(inverses + matrix, ours, 0.0)).to(tl.float32)
@@ -242,6 +250,11 @@ def normalize(
 @triton.jit
 def apply(
     table: tl.tensor,
+    directions: tl.tensor,
+    weights: tl.tensor,
+    masters: tl.tensor,
+    gains: tl.tensor,
+    factors: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     direction_strides: tl.tuple,
@@ -249,8 +262,8 @@ def apply(
     master_strides: tl.tuple,
     gain_stride: tl.tensor,
     factor_stride: tl.tensor,
-    dice_strides: tl.tuple,
-    dice_constants: tl.tuple,
+    index_strides: tl.tuple,
+    random_constants: tl.tuple,
     gain: tl.tensor,
     rate_at: tl.tensor,
     rate: tl.tensor,
@@ -264,25 +277,26 @@ def apply(
 ) -> None:
     """Does W = factor (W - rate (gain direction + decay W)).
 
-    The table has each slab's direction, weights, master weights and gains for its rows. The last
-    two are read only if their strides are not None. If theirs are not None, the factors of its rows
-    follow, and then its dice: the step counter, the seed and its first flat index. `rate_at`,
-    unless None, replaces `rate`.
+    The table has each slab's direction, weights and master weights, and the gains and factors of
+    its rows. The last three are read only if their strides are not None. To round at random, the
+    step counter's place among `weights` and the slab's first flat index follow. `rate_at`, unless
+    None, replaces `rate`.
     """
     slab, row, column, _ = _tile(rows, columns, height, width)
     inside = (row < rows) & (column < columns)
-    table += (4 + (factor_stride is not None) + 3 * (dice_strides is not None)) * slab
-    direction_at = _pointer(table, direction_type, aligned)
+    table += (10 + 2 * (index_strides is not None)) * slab
+    direction_at = _pointer(directions, table, direction_type, aligned)
     direction_at += row * direction_strides[0] + column * direction_strides[1]
-    weight_at = _pointer(table + 1, weight_type, aligned)
+    weight_at = _pointer(weights, table + 2, weight_type, aligned)
     weight_at += row * weight_strides[0] + column * weight_strides[1]
 
     x = gain * tl.load(direction_at, inside, 0.0).to(tl.float32)
     if gain_stride is not None:
-        x *= tl.load(_pointer(table + 3, tl.float32, False) + row * gain_stride, row < rows, 0.0)
+        gain_at = _pointer(gains, table + 6, tl.float32, False) + row * gain_stride
+        x *= tl.load(gain_at, row < rows, 0.0)
     w = tl.load(weight_at, inside, 0.0).to(tl.float32)
     if master_strides is not None:  # A master counts unless something else has changed its weight.
-        master_at = _pointer(table + 2, tl.float32, aligned)
+        master_at = _pointer(masters, table + 4, tl.float32, aligned)
         master_at += row * master_strides[0] + column * master_strides[1]
         master = tl.load(master_at, inside, 0.0)
         w = tl.where(_narrow(master, weight_type).to(tl.float32) == w, master, w)
@@ -293,13 +307,13 @@ def apply(
     if rate_at is not None:
         rate = tl.load(rate_at).to(tl.float32)
     w -= rate * (x + decay * decayed)
-    table += 4
     if factor_stride is not None:
-        w *= tl.load(_pointer(table, tl.float32, False) + row * factor_stride, row < rows, 0.0)
-        table += 1
-    if dice_strides is not None:
-        offsets = row * dice_strides[0] + column * dice_strides[1]
-        w = _at_random(w, table, offsets, dice_constants, weight_type)
+        factor_at = _pointer(factors, table + 8, tl.float32, False) + row * factor_stride
+        w *= tl.load(factor_at, row < rows, 0.0)
+    if index_strides is not None:
+        step = tl.load(tl.load(weights + tl.load(table + 10)).to(tl.pointer_type(tl.float32)))
+        indices = tl.load(table + 11) + row * index_strides[0] + column * index_strides[1]
+        w = _at_random(w, step, indices, random_constants, weight_type)
     if master_strides is not None:
         tl.store(master_at, w, inside)
     tl.store(weight_at, _narrow(w, weight_type), inside)

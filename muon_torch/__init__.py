@@ -4,9 +4,9 @@ from muon_core.matrix import Matrix
 from muon_core.qk_clip import Attention, QKClip
 from muon_torch.api import explain, orthogonalize
 from muon_torch.attention import max_attention_logits
-from muon_torch.distributed.clip import clip_grad_norm_
+from muon_torch.checkpoint.saved import saved_rules
+from muon_torch.clip import clip_grad_norm_
 from muon_torch.optimizer import Muon
-from muon_torch.saved import saved_rules
 
 __all__ = [
     "Attention",

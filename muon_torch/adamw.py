@@ -5,74 +5,72 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.optim.adamw import adamw
 
-from muon_core.grouping import positions_by
-from muon_torch.params.batch import Batch
-from muon_torch.params.ops import store_at_random
-from muon_torch.params.shard import ParamShard
+from muon_core.options import Options
+from muon_torch import private
+from muon_torch.batch import Batch, copy
+from muon_torch.ops import store_at_random
+from muon_torch.plan.chunks import Fused
+from muon_torch.plan.member import GRAD, STEP, WEIGHT
 
+Tensors = list[torch.Tensor]
 
-def can_fuse(shard: ParamShard) -> bool:
-    """Says whether torch's kernel can do this shard's whole update."""
-    one_type = shard.param.dtype == shard.grad.dtype == shard.traits.dtype
-    one_type = one_type and shard.state["adam_mu"].dtype == shard.traits.dtype
-    in_place = one_type and not shard.settings.options.offload_state
-    return in_place and all(hooks.variant.only_rescales for hooks in shard.variants)
+_MOMENTS = "adam_mu", "adam_nu"
 
 
-def fused_step(shards: Sequence[ParamShard]) -> None:
-    """Updates the moments, the step counters and the weights."""
-    for same in positions_by(s.rate_key for s in shards).values():
-        alike = [shards[i] for i in same]
-        _kernel(alike, [s.param for s in alike], alike[0].rate, alike[0].decay)
+def fused_step(batch: Batch, fused: Fused) -> None:
+    """Updates the moments and the weights of chunks that have the rate and decay of `batch`."""
+    tensors = batch.operands.tensors
+    weights, grads, mus, nus, steps = (
+        [
+            tensors[at] if window is None else window.of(tensors[at])
+            for at, window in fused.places[slot]
+        ]
+        for slot in (WEIGHT, GRAD, *_MOMENTS, STEP)
+    )
+    _kernel(weights, grads, mus, nus, steps, batch.options, batch.rate, batch.decay)
 
 
 def direction(batch: Batch) -> torch.Tensor:
-    """Moves the two moments and the step counter of one shard, and returns Adam's direction."""
-    (shard,) = batch.pieces
-    wide = {slot: shard.state[slot].to(shard.traits.dtype) for slot in ("adam_mu", "adam_nu")}
-    x = torch.zeros_like(wide["adam_mu"])
+    """Moves the two moments of one chunk, and returns Adam's direction."""
+    dtype = batch.first.dtype
+    grads, *wide = ([x.to(dtype) for x in batch.pieces(slot)] for slot in (GRAD, *_MOMENTS))
+    x = batch.blank().zero_()
     # A step from zero at rate -1 leaves just that.
-    _kernel([shard._replace(state=wide)], [x], rate=-1.0, decay=0.0)
-    for slot, moment in wide.items():
-        stored = shard.state[slot]
+    _kernel([x], grads, wide[0], wide[1], batch.counters(), batch.options, rate=-1.0, decay=0.0)
+    for slot, moments in zip(_MOMENTS, wide, strict=True):
+        (stored,) = batch.pieces(slot)
         if stored.dtype == torch.bfloat16:  # To the nearest, a decay by 0.999 would never show.
-            store_at_random(stored, moment, *batch.dice(slot))
-        elif stored.dtype != moment.dtype:
-            stored.copy_(moment)
+            store_at_random(batch, slot, moments)
+        elif stored.dtype != dtype:
+            copy(moments, [stored])
     return x
 
 
-def _kernel(shards: list[ParamShard], weights: list[torch.Tensor], rate: Any, decay: float) -> None:
-    options = shards[0].settings.options
-    grads = [s.grad.to(s.traits.dtype) for s in shards]
-    mus, nus = ([s.state[slot] for s in shards] for slot in ("adam_mu", "adam_nu"))
+def _kernel(
+    weights: Tensors,
+    grads: Tensors,
+    mus: Tensors,
+    nus: Tensors,
+    steps: Sequence[torch.Tensor],
+    options: Options,
+    rate: Any,
+    decay: float,
+) -> None:
+    """The steps have been counted."""
+    b1, b2, first = options.adam_b1, options.adam_b2, weights[0]
+    if torch.is_tensor(rate):
+        rate = rate.reshape(()) if rate.is_cpu else rate.reshape(()).to(first.device, torch.float32)
     # The fused kernel walks memory, and would silently pair the wrong elements of other layouts.
-    tensors = *weights, *grads, *mus, *nus
-    if all((x.is_cpu or x.is_cuda) and x.is_contiguous() for x in tensors):
-        adamw(
-            weights,
-            grads,
-            mus,
-            nus,
-            [],
-            [s.step for s in shards],
-            fused=True,
-            amsgrad=False,
-            beta1=options.adam_b1,
-            beta2=options.adam_b2,
-            lr=rate,
-            weight_decay=decay,
-            eps=options.adam_eps,
-            maximize=False,
-        )
+    is_dense = all(map(torch.Tensor.is_contiguous, (*weights, *grads, *mus, *nus)))
+    if is_dense and (first.is_cpu or first.is_cuda):
+        numbers = {"beta1": b1, "beta2": b2, "weight_decay": decay, "eps": options.adam_eps}
+        tensors: Any = weights, grads, mus, nus, [], steps
+        private.fused_adamw_(*tensors, lr=rate, amsgrad=False, maximize=False, **numbers)
         return
     # Torch's other paths either read the step counter on the host or refuse some devices.
-    b1, b2 = options.adam_b1, options.adam_b2
-    rate = rate.reshape(()) if torch.is_tensor(rate) else rate
-    for shard, w, grad, mu, nu in zip(shards, weights, grads, mus, nus, strict=True):
-        step = shard.step.add_(1).to(mu.dtype)
+    for w, grad, mu, nu, counter in zip(weights, grads, mus, nus, steps, strict=True):
+        step = counter.to(mu.dtype)
         mu.lerp_(grad, 1 - b1)
         nu.mul_(b2).addcmul_(grad, grad, value=1 - b2)
         root = nu.div(_weight_so_far(b2, step)).sqrt_().add_(options.adam_eps)

@@ -12,10 +12,12 @@ from muon_core.errors import check_matrices, explains_unknown_options
 from muon_core.options import DEFAULTS, Options, check_flag, dtype_name
 from muon_core.routing import Rules
 from muon_core.routing.explain import Entry, Explanation
-from muon_torch import flat, standalone, state
+from muon_torch import standalone
 from muon_torch.devices import platform
+from muon_torch.groups import halves, routing
+from muon_torch.groups.options import options as options_of
 from muon_torch.optimizer import Muon
-from muon_torch.params import groups
+from muon_torch.placement import dtensor, stand_ins
 
 
 @explains_unknown_options
@@ -54,7 +56,7 @@ def orthogonalize(
     whole = x.full_tensor() if isinstance(x, DTensor) else x
     batch = whole.reshape(-1, *x.shape[-2:])
     result = standalone.orthogonalize(batch, float(options.eps), iteration, wants_check(ns_kernel))
-    return state.like(result.reshape(x.shape), x, x.dtype, "x")
+    return dtensor.like(result.reshape(x.shape), x, x.dtype, "x")
 
 
 def explain(
@@ -71,16 +73,16 @@ def explain(
     check_flag("strict_rules", strict_rules)
     # An optimizer with no parameters checks the keywords, and gives their defaults.
     keywords: dict[str, Any] = options | {"rules": rules, "strict_rules": False, "qk_clip": None}
-    given, optimizer = groups.as_groups(model), Muon([{"params": []}], **keywords)
+    given, optimizer = routing.as_groups(model), Muon([{"params": []}], **keywords)
     router = dataclasses.replace(optimizer._router, strict=strict_rules)
-    routed = groups.route(flat.unflattened_groups(given), router)
-    router.check_globs(groups.spellings(r.param for g in routed for r in g.routes.values()))
+    routed = routing.route(stand_ins.unflattened_groups(given), router)
+    router.check_globs(routing.spellings(r.param for g in routed for r in g.routes.values()))
 
     entries: dict[torch.Tensor, Entry] = {}
     for group in routed:
         entries |= {x: Entry(r, DEFAULTS, None, 0.0, _sharding(x)) for x, r in group.routes.items()}
-        for half, routes in groups.split(group, optimizer.defaults, router.no_decay is not None):
-            chosen = groups.options(half)
+        for half, routes in halves.split(group, optimizer.defaults, router.no_decay is not None):
+            chosen = options_of(half)
             has_rate = (options | group.given).keys() & {
                 "lr",
                 *["adam_lr"] * (not half["use_muon"]),
@@ -88,7 +90,7 @@ def explain(
             rate = float(half["lr"]) if has_rate else None
             for x, route in zip(half["params"], routes, strict=True):
                 entries[x] = Entry(route, chosen, rate, chosen.weight_decay, _sharding(x))
-    devices = (x.held.device if isinstance(x, flat.StandIn) else x.device for x in entries)
+    devices = (stand_ins.held(x).device for x in entries)
     return Explanation(entries.values(), next(map(platform, devices), "cpu"))
 
 

@@ -15,15 +15,15 @@ import torch.distributed as dist
 from muon_core.coefficients import PRESETS, Row
 from muon_core.errors import bad_value, check_array, check_choice
 from muon_core.matrix import Matrix, View
-from muon_core.options import OPTION_NAMES, Options, check_flag, check_number
+from muon_core.options import OPTION_NAMES, Iteration, Options, check_flag, check_number
 from muon_core.routing import ADAMW, MUON, OUT_IN, Param, Route
 from muon_core.scalings import Scaling, scale
-from muon_torch import checkpoints, optimizer
-from muon_torch.checkpoints import Arrangement
+from muon_torch import optimizer
+from muon_torch.checkpoint import resume
+from muon_torch.describe import layers
 from muon_torch.engine import Engine
-from muon_torch.params import groups, layers
-from muon_torch.params.groups import Group
-from muon_torch.params.shard import Settings
+from muon_torch.groups import routing
+from muon_torch.groups.options import Group, options
 
 __all__ = ["Muon", "MuonWithAuxAdam", "SingleDeviceMuonWithAuxAdam"]
 
@@ -47,7 +47,7 @@ class _DropIn(optimizer.Muon):
         super().__init__([{"params": []}], process_group=process_group)
         self._ns_dtype = Options(ns_dtype=ns_dtype).ns_dtype
         self.defaults = defaults
-        for group in groups.as_groups(params):
+        for group in routing.as_groups(params):
             self.add_param_group(group)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -100,13 +100,13 @@ class _DropIn(optimizer.Muon):
             self._routes = [*map(self._route_all, self.param_groups, firsts)]
             self._engine.forget()
 
-    def _stepping(self) -> Arrangement:
+    def _stepping(self) -> tuple[list[Group], list[list[Route]]]:
         if not self._has_repeats:
             return super()._stepping()
         pairs = zip(self.param_groups, self._routes, strict=True)
         once = [dict(zip(group["params"], routes, strict=True)) for group, routes in pairs]
         unique = [g | {"params": [*x]} for g, x in zip(self.param_groups, once, strict=True)]
-        return Arrangement(unique, [[*x.values()] for x in once])
+        return unique, [[*x.values()] for x in once]
 
     def _as_param_group(self, group: Group) -> Any:
         return group
@@ -117,11 +117,8 @@ class _DropIn(optimizer.Muon):
         described = layers.describe(named, first)
         return [self._route(described[param], group) for param in params]
 
-    def _settings(self, triton_works: bool) -> list[Settings]:
-        return [
-            dataclasses.replace(s, iteration=dataclasses.replace(s.iteration, dtype=self._ns_dtype))
-            for s in super()._settings(triton_works)
-        ]
+    def _iteration(self, chosen: Options, triton_works: bool) -> Iteration:
+        return dataclasses.replace(super()._iteration(chosen, triton_works), dtype=self._ns_dtype)
 
     def _route(self, param: Param, group: Group) -> Route:
         check_array(f"Parameter {param.name!r}", param.dtype)
@@ -188,7 +185,7 @@ class Muon(_DropIn):
 
     def _options(self, group: Group) -> Options:
         check_choice("adjust_lr_fn", group["adjust_lr_fn"], (None, "original", "match_rms_adamw"))
-        return groups.options(group | _NEAREST | {"scaling": group["adjust_lr_fn"] or "original"})
+        return options(group | _NEAREST | {"scaling": group["adjust_lr_fn"] or "original"})
 
 
 class _ScaledByLastAxes(View):
@@ -222,20 +219,17 @@ class _WithAuxAdam(_DropIn):
 
     def _options(self, group: Group) -> Options:
         if group["use_muon"]:
-            options = {"momentum": group["momentum"], "eps": _EPS, "scaling": "original"}
+            given = {"momentum": group["momentum"], "eps": _EPS, "scaling": "original"}
         else:
             betas = group["betas"]
             if not (isinstance(betas, tuple | list) and len(betas) == 2):
                 raise bad_value("betas", betas, "a pair of numbers")
-            options = {"adam_b1": betas[0], "adam_b2": betas[1], "adam_eps": group["eps"]}
-        return groups.options(options | _NEAREST | {"weight_decay": group["weight_decay"]})
+            given = {"adam_b1": betas[0], "adam_b2": betas[1], "adam_eps": group["eps"]}
+        return options(given | _NEAREST | {"weight_decay": group["weight_decay"]})
 
-    def _settings(self, triton_works: bool) -> list[Settings]:
+    def _iteration(self, chosen: Options, triton_works: bool) -> Iteration:
         # Like Optax, the original adds its epsilon to the norm.
-        return [
-            dataclasses.replace(s, iteration=dataclasses.replace(s.iteration, optax_eps=True))
-            for s in super()._settings(triton_works)
-        ]
+        return dataclasses.replace(super()._iteration(chosen, triton_works), optax_eps=True)
 
 
 class SingleDeviceMuonWithAuxAdam(_WithAuxAdam):
@@ -274,7 +268,7 @@ class MuonWithAuxAdam(_WithAuxAdam):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state, unless it is only one rank's part of the original's."""
-        checkpoints.check_form(state_dict)
+        resume.check_form(state_dict)
         saved = state_dict["state"]
         keys = [k for g in state_dict["param_groups"] if g.get("use_muon") for k in g["params"]]
         is_the_originals = any(s and not torch.is_tensor(s.get("step")) for s in saved.values())

@@ -18,13 +18,14 @@ from muon_core.interop.record import TORCH, WEIGHT, Record, Run
 from muon_core.interop.transfer import Transfer
 from muon_core.options import DEFAULTS, Options, dtype_name
 from muon_core.routing import FROZEN, Route
-from muon_torch import state
-from muon_torch.distributed import agreement
-from muon_torch.engine import binding
-from muon_torch.on_demand import peek
+from muon_torch import private
 from muon_torch.optimizer import Muon
-from muon_torch.params import layers
-from muon_torch.params.layout import Meshes, is_here
+from muon_torch.placement import dtensor, sources
+from muon_torch.placement.ddp import Replicas
+from muon_torch.placement.source import Held
+from muon_torch.ranks import agreement, grid
+from muon_torch.state.on_demand import peek
+from muon_torch.state.slots import KEYS, Slots, State
 
 __all__ = ["load", "save"]
 
@@ -37,6 +38,11 @@ class _Held(NamedTuple):
     param: torch.Tensor
     route: Route
     options: Options
+
+    @property
+    def slots(self) -> Slots:
+        """What its state consists of."""
+        return Slots([Held(dtensor.source_of(self.param), self.route, 0)], [self.options])
 
 
 @torch.no_grad()
@@ -57,18 +63,18 @@ def save(path: Path, optimizer: Muon, *, names: Names | None = None) -> None:
         ValueError: If the run cannot be stored.
         OSError: If the file cannot be written. The other ranks then raise a ValueError.
     """
-    meshes = Meshes()
-    groups = _sync_groups(optimizer, meshes)
+    grids = grid.Grids()
+    groups = _sync_groups(optimizer, grids, None)
 
     def prepare() -> tuple[tuple[dict[str, _Held], Writer], list[str]]:
-        held = _holdings(optimizer, meshes, saving=True)
+        held = _holdings(optimizer, saving=True)
         run = _describe(optimizer, held)
         lines = [f"{r.name!r} at step {r.step} with {dict(r.tensors)}" for r in run.records]
         return (held, Writer(run, names)), lines
 
     def fetch(name: str, slot: str) -> np.ndarray:
         tensor = _current(held[name], peek(optimizer.state, held[name].param), slot)
-        return _as_bytes(_gathered(name, tensor, meshes)).cpu().numpy()
+        return _as_bytes(_gathered(name, tensor, grids)).cpu().numpy()
 
     held, writer = _agreed(groups, prepare)
     writes = all(dist.get_rank() == min(group.peers.ranks) for group in groups)
@@ -94,23 +100,23 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
         ValueError: On every rank, with nothing changed, if the file is damaged or does not fit.
     """
     _check_optimizer(optimizer)
-    meshes = Meshes(optimizer._engine.process_group)
+    groups = _sync_groups(optimizer, grid.Grids(), optimizer._engine.replicas.stepping().group)
 
     def prepare() -> tuple[tuple[dict[str, _Held], Transfer], list[str]]:
-        held = _holdings(optimizer, meshes, saving=False)
+        held = _holdings(optimizer, saving=False)
         reader = Reader(path, functools.partial(safetensors.safe_open, framework="pt"), _widen)
         transfer = Transfer(reader, _describe(optimizer, held), names)
         return (held, transfer), [f"a file at step {transfer.saved.step}"]
 
     def restore(name: str, slot: str) -> None:
-        (param, route, options), whole = held[name], torch.from_numpy(transfer.read(name, slot))
+        param, whole = held[name].param, torch.from_numpy(transfer.read(name, slot))
         if slot == WEIGHT:
-            param.copy_(state.like(whole, param, param.dtype, name))
+            param.copy_(dtensor.like(whole, param, param.dtype, name))
         else:
-            saved = {state.KEYS[slot]: whole, "step": transfer.step(name)}
-            optimizer.state.setdefault(param, {}).update(state.placed(saved, param, route, options))
+            saved = {KEYS[slot]: whole, "step": transfer.step(name)}
+            optimizer.state.setdefault(param, {}).update(held[name].slots.placed(saved))
 
-    held, transfer = _agreed(_sync_groups(optimizer, meshes), prepare)
+    held, transfer = _agreed(groups, prepare)
     for name in held:
         optimizer.state.pop(held[name].param, None)
         for slot in transfer.slots(name):
@@ -124,17 +130,18 @@ def _check_optimizer(optimizer: Any) -> None:
     if not isinstance(optimizer, Muon):
         raise bad_value("optimizer", type(optimizer), "a muon_torch.Muon, without any wrapper")
     optimizer._catch_up()
-    if optimizer._flat.applies(optimizer.param_groups):
+    if optimizer._sources.is_flat(optimizer.param_groups):
         raise ValueError(
             "An interop file holds whole parameters, and this optimizer has flat slices of FSDP1 "
             "or DeepSpeed ZeRO. Use the engine's own checkpoints, or FSDP2."
         )
 
 
-def _sync_groups(optimizer: Muon, meshes: Meshes) -> list[agreement.SyncGroup]:
+def _sync_groups(optimizer: Muon, grids: grid.Grids, replicas: Any) -> list[agreement.SyncGroup]:
     _check_optimizer(optimizer)
-    params = [p for group in optimizer.param_groups for p in group["params"]] + [*optimizer._frozen]
-    return agreement.sync_groups(params, meshes, [True] * len(params))
+    listed = map(dtensor.source_of, (*sources.held_by(optimizer.param_groups), *optimizer._frozen))
+    places = [(x.device, grids[x.factors]) for x in listed if x.is_here]
+    return agreement.sync_groups(places, grids[(replicas,)] if replicas else None)
 
 
 def _agreed(groups: list[agreement.SyncGroup], prepare: Callable[[], tuple[_T, list[str]]]) -> _T:
@@ -149,11 +156,12 @@ def _agreed(groups: list[agreement.SyncGroup], prepare: Callable[[], tuple[_T, l
     return made
 
 
-def _holdings(optimizer: Muon, meshes: Meshes, saving: bool) -> dict[str, _Held]:
+def _holdings(optimizer: Muon, saving: bool) -> dict[str, _Held]:
     """Returns every parameter by name, after checking that its values are within reach."""
     options = [optimizer._options(group) for group in optimizer.param_groups]
-    members = binding.members(optimizer.param_groups, optimizer._routes)
-    found = [_Held(param, route, options[group]) for param, route, group in members]
+    members = optimizer._sources.find(optimizer.param_groups, optimizer._routes, Replicas())
+    shards = {x.source.held for x in members if x.source.shard.dim is not None}
+    found = [_Held(source.held, route, options[group]) for source, route, group in members]
     for param, route in optimizer._frozen.items():
         now = dataclasses.replace(route.param, dtype=dtype_name(param.dtype))
         found.append(_Held(param, dataclasses.replace(route, param=now), DEFAULTS))
@@ -161,17 +169,27 @@ def _holdings(optimizer: Muon, meshes: Meshes, saving: bool) -> dict[str, _Held]
     held: dict[str, _Held] = {}
     for param, route, chosen in found:
         name, stored = route.param.name, peek(optimizer.state, param)
-        layers.check_not_flat(name, param)
+        sources.check_not_flat(name, param)
+        if (
+            param in shards
+            or private.spec_before_ddp(param)
+            or private.is_local_expert(vars(param))
+        ):
+            raise ValueError(
+                f"{name!r} is a tensor-parallel shard or an expert in a plain tensor, and an "
+                "interop file holds whole parameters. Use DTensors, with FSDP2 in place of DDP."
+            )
+        is_here = dtensor.source_of(param).is_here
         if name in held:
             raise ValueError(f"Two parameters have the name {name!r}. Give Muon their full names.")
-        if param.is_meta or param.layout != torch.strided or (saving and not is_here(param)):
+        if param.is_meta or param.layout != torch.strided or (saving and not is_here):
             raise ValueError(
                 f"{name!r} has no dense values on this rank. Materialize the model, and give each "
                 "pipeline stage an optimizer and a file of its own."
             )
-        if is_here(param):
-            meshes.layout(name, param)
-        if saving and (problems := state.problems(stored, route, chosen)):
+        if isinstance(param, DTensor):
+            dtensor.own_boxes(name, param)
+        if saving and (problems := _Held(param, route, chosen).slots.problems(stored)):
             raise state_misfit(problems)
         if saving and not (route.param.trainable or stored.get("step", 0)):
             route = dataclasses.replace(route, rule=FROZEN)
@@ -189,27 +207,27 @@ def _describe(optimizer: Muon, held: dict[str, _Held]) -> Run:
     return Run(TORCH, tuple(records), optimizer.skipped_steps, step)
 
 
-def _current(held: _Held, stored: state.State, slot: str) -> torch.Tensor:
+def _current(held: _Held, stored: State, slot: str) -> torch.Tensor:
     """Returns a tensor as the next step would see it, whether or not there has been a step."""
     if slot == WEIGHT:
         return held.param.detach()
     filled = dict(stored)
-    state.fill(filled, *held)
-    tensor = filled[state.KEYS[slot]].to(held.param.device)
+    held.slots.fill(filled)
+    tensor = filled[KEYS[slot]].to(held.param.device)
     if slot == "master":
         return tensor.where(tensor.to(held.param.dtype) == held.param, held.param.to(tensor.dtype))
     return tensor
 
 
-def _gathered(name: str, tensor: torch.Tensor, meshes: Meshes) -> torch.Tensor:
+def _gathered(name: str, tensor: torch.Tensor, grids: grid.Grids) -> torch.Tensor:
     """Returns the whole tensor. Torch's `full_tensor` can misplace uneven, twice-cut shards."""
-    layout = meshes.layout(name, tensor)
-    if layout.grid is None or not isinstance(tensor, DTensor):
-        return layout.local(tensor)
-    whole = torch.zeros(layout.shape, dtype=tensor.dtype, device=tensor.device_mesh.device_type)
-    whole[layout.box()] = layout.local(tensor)
+    if not isinstance(tensor, DTensor) or (ranks := grids[(tensor.device_mesh,)]) is None:
+        return private.local(tensor)
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device_mesh.device_type)
+    for box in dtensor.own_boxes(name, tensor):
+        whole[box.slices] = private.local(tensor)
     # The largest byte is the holder's own, and unlike a sum it keeps -0.0 and suits replicas.
-    dist.all_reduce(_as_bytes(whole), dist.ReduceOp.MAX, group=layout.grid.everyone.group)
+    dist.all_reduce(_as_bytes(whole), dist.ReduceOp.MAX, group=ranks.everyone.group)
     return whole
 
 

@@ -1,7 +1,6 @@
 """The optimizer class: torch's conventions around the engine."""
 
 import copy
-import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,12 +10,13 @@ import torch
 from torch import nn
 
 from muon_core.arithmetic.diagnostics import NOT_MEASURED
-from muon_core.backends import wants_check
 from muon_core.coefficients import Coefficients
 from muon_core.errors import explains_unknown_options
 from muon_core.options import (
     DEFAULTS,
     OPTION_NAMES,
+    Iteration,
+    Options,
     check_count,
     check_flag,
     check_number,
@@ -25,15 +25,16 @@ from muon_core.qk_clip import MaxLogits, QKClip, find_layers
 from muon_core.routing import Route, Router, Rules, warning_for
 from muon_core.routing.router import NO_MATRIX
 from muon_core.scalings import Scaling
-from muon_torch import callers, devices, first_use, flat, migrations, pickling, record
-from muon_torch.engine import Engine, Request, capture
-from muon_torch.engine.replicas import Replicas
-from muon_torch.params import groups
-from muon_torch.params.keys import HalfName
-from muon_torch.params.rates import SharedRate
-from muon_torch.params.shard import Settings
-from muon_torch.step import Step
-from muon_torch.stored import StoredOptimizer
+from muon_torch import callers, devices
+from muon_torch.checkpoint import migrations, pickling, record
+from muon_torch.checkpoint.optimizer import StoredOptimizer
+from muon_torch.engine import Call, Engine, capture
+from muon_torch.groups import options, routing
+from muon_torch.groups.keys import HalfName
+from muon_torch.groups.rates import SharedRate
+from muon_torch.placement import stand_ins
+from muon_torch.placement.ddp import Replicas
+from muon_torch.placement.sources import held_by
 
 
 class Muon(StoredOptimizer):
@@ -46,8 +47,8 @@ class Muon(StoredOptimizer):
         U = momentum * M + (1 - momentum) * G  if nesterov else M
         W = W - lr * (scale * orthogonalize(U) + weight_decay * W)
 
-    Under DDP, FSDP2, tensor or expert parallelism each matrix is orthogonalized once, on one rank,
-    and the update is the same as on one device. docs/options.md describes each keyword in full.
+    However the model is sharded or replicated, each matrix is orthogonalized once, on one rank, and
+    the update is the same as on one device. docs/options.md describes each keyword in full.
 
     Args:
         params: A module, named parameters, bare matrices, or parameter groups, which may have
@@ -166,14 +167,14 @@ class Muon(StoredOptimizer):
         diagnostics: bool = DEFAULTS.diagnostics,
     ) -> None:
         arguments = locals()
-        defaults = groups.plain(
+        defaults = options.plain(
             {name: arguments[name] for name in ("lr", "adam_lr", *OPTION_NAMES)}
         )
-        groups.options(defaults).variants(ns_kernel, qk_clip)  # Raises if they do not combine.
+        options.options(defaults).variants(ns_kernel, qk_clip)  # Raises if they do not combine.
         check_flag("capturable", capturable)
         if capturable:
             capture.check([defaults], [], offload_state)
-        self._ungrouped = tuple((k, defaults.pop(k)) for k in groups.UNGROUPED if k in defaults)
+        self._ungrouped = tuple((k, defaults.pop(k)) for k in options.UNGROUPED if k in defaults)
         self.qk_clip, self._capturable = qk_clip, capturable
         self._kernel, self._bucket_bytes = ns_kernel, check_count("bucket_bytes", bucket_bytes)
         self._engine = Engine(*Replicas.of(params, process_group))
@@ -181,16 +182,18 @@ class Muon(StoredOptimizer):
         self._routes: list[list[Route]] = []
         self._frozen: dict[torch.Tensor, Route] = {}
 
-        groups.check_dealt(callers.groups_being_dealt())
-        routed = groups.route(flat.unflattened_groups(groups.as_groups(params)), self._router)
+        routing.check_dealt(callers.groups_being_dealt())
+        routed = routing.route(
+            stand_ins.unflattened_groups(routing.as_groups(params)), self._router
+        )
         routes = [route for group in routed for route in group.routes.values()]
-        self._router.check_globs(groups.spellings(route.param for route in routes))
+        self._router.check_globs(routing.spellings(route.param for route in routes))
         if qk_clip is not None:
             find_layers(qk_clip, routes, strict_rules)
         # Steps inside the backward pass have an optimizer for each parameter, vectors too.
         if (warning := warning_for(routes)) and (len(routes) > 1 or warning != NO_MATRIX):
             warnings.warn(warning, stacklevel=3)
-        groups.check_once(routed, held=())
+        routing.check_once(routed, held=())
         self._model = weakref.ref(params) if isinstance(params, nn.Module) else None
         super().__init__([{"routed": group} for group in routed], defaults)
 
@@ -202,7 +205,7 @@ class Muon(StoredOptimizer):
     @property
     def backend(self) -> str:
         """What the latest step ran on: "plain", "triton", or "exact" for `reproducible=True`."""
-        works = self._engine.triton_works or self._flat.triton_works
+        works = any(binding.triton_works for binding in self._engine.bindings.values())
         return self._options(self.param_groups[0]).backend(self._kernel, works).name
 
     def diagnostics(self) -> dict[str, dict[str, torch.Tensor]]:
@@ -213,8 +216,9 @@ class Muon(StoredOptimizer):
         """
         if "diagnostics" not in dict(self._ungrouped):
             raise ValueError(NOT_MEASURED)
-        measuring: list[Any] = [h for h in self._engine.hooks if h.variant.name == "diagnostics"]
-        return measuring[0].figures() if measuring else {}
+        hooks: list[Any] = [x for binding in self._engine.bindings.values() for x in binding.hooks]
+        found = (x.figures() for x in hooks if x.variant.name == "diagnostics")
+        return {name: figures for some in found for name, figures in some.items()}
 
     @torch.compiler.disable
     def step(  # type: ignore[override]
@@ -239,7 +243,29 @@ class Muon(StoredOptimizer):
         return loss
 
     def _run(self, inputs: dict[str, Any]) -> None:
-        if (step := self._prepare(inputs)) is not None:
+        self._catch_up()
+        self._settle_state()
+        if self._is_deepspeed_starting():
+            # Its stage 0 steps only to make state, with float32 copies of what is trainable.
+            self._routes = [[x for x in routes if x.param.trainable] for routes in self._routes]
+            return
+        groups, routes = self._stepping()
+        held = held_by(groups)
+        call = Call(
+            *(groups, held, routes, self._sources, self.state, self._read_groups, self._iteration),
+            *(self._kernel, Muon, self._capturable, self.qk_clip, self._router.strict),
+            *(self._bucket_bytes, self._packs, inputs),
+        )
+        device = held[0].device if held else torch.device("cpu")
+        with devices.made_current(device):
+            capturing = devices.is_capturing(device)
+            for rate in self._shared_rates:
+                if not (capturing and rate.is_on_host):
+                    rate.follow(self.param_groups)
+            if self._capturable and not capturing:
+                self._engine.rates.place(self.param_groups)
+            step = self._engine.prepare(call, capturing)
+        if step is not None:
             self._has_stepped = True
             step.run()
 
@@ -262,7 +288,7 @@ class Muon(StoredOptimizer):
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "version" in fields:
-            kept = pickling.from_plain(fields["kept"]) | {"_engine": Engine(*Replicas())}
+            kept = pickling.from_plain(fields["kept"]) | {"_engine": Engine()}
             kept["_shared_rates"] = tuple(map(SharedRate.of, fields["shared_rates"]))
             for index, rule in fields["half_names"].items():
                 group = fields["param_groups"][index]
@@ -278,49 +304,19 @@ class Muon(StoredOptimizer):
         made._engine = Engine(*self._engine.replicas)
         return made
 
-    def _settings(self, triton_works: bool) -> list[Settings]:
+    def _read_groups(self) -> tuple[list[Options], list[Any]]:
+        """Returns each group's options, and each one's rate."""
         for param, route in self._frozen.items():
             if param.grad is not None and route.unreadable:
                 raise ValueError(
                     f"{route.param.name!r} was not trainable when the optimizer was built, and its "
                     "matrices are not known. Give it a rule, and build the optimizer again."
                 )
-        self._watch.check([x for group in self.param_groups for x in group["params"]], self._frozen)
-        settings = []
-        for index, group in enumerate(self.param_groups):
-            options = self._options(group)
-            variants = options.variants(self._kernel, self.qk_clip)
-            rate = check_number("lr", groups.scheduled(group["lr"]))
-            settings.append(
-                Settings(
-                    index, rate, options, options.iteration(self._kernel, triton_works), variants
-                )
-            )
-        return settings
+        groups = self.param_groups
+        self._watch.check(held_by(groups), self._frozen)
+        rates = [check_number("lr", options.scheduled(group["lr"])) for group in groups]
+        return [*map(self._options, groups)], rates
 
-    def _prepare(self, inputs: dict[str, Any]) -> Step | flat.FlatStep | None:
-        self._catch_up()
-        self._settle_state()
-        if self._flat.is_start_up(self._routes, self.state):
-            return None
-        request = Request(
-            *self._stepping(),
-            self._whole.state(self.state),
-            self._settings,
-            functools.partial(first_use.check, Muon) if wants_check(self._kernel) else None,
-            self._capturable,
-            self.qk_clip,
-            self._router.strict,
-            self._bucket_bytes,
-            inputs,
-        )
-        if self._flat.applies(self.param_groups):
-            return self._flat.prepare(request, self._shared_rates)
-        with devices.made_current(request.device):
-            capturing = devices.is_capturing(request.device)
-            for rate in self._shared_rates:
-                if not (capturing and rate.is_on_host):
-                    rate.follow(self.param_groups)
-            if self._capturable and not capturing:
-                self._engine.rates.place(self.param_groups)
-            return self._engine.prepare(request)
+    def _iteration(self, chosen: Options, triton_works: bool) -> Iteration:
+        """Returns a group's Newton-Schulz program. The drop-ins have their own."""
+        return chosen.iteration(self._kernel, triton_works)

@@ -1,7 +1,10 @@
-"""Every use of a private name of torch or of its wrappers. A test pins each of them."""
+"""The private names of torch that we use. A test pins each of them."""
 
-import sys
-from collections.abc import Iterable, Mapping
+import contextlib
+import hashlib
+import importlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
+fused_adamw_ = torch._fused_adamw_
 StridedShard = _StridedShard
 without_dispatch_modes = _disable_current_modes
 
@@ -23,6 +27,23 @@ without_dispatch_modes = _disable_current_modes
 WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # The attribute in which a model lists the parameters that DDP is to leave alone.
 IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+
+
+@contextlib.contextmanager
+def reading(library: str, tested: str) -> Iterator[None]:
+    """Explains a library's missing record, where that tells where its parameters lie."""
+    try:
+        yield
+    except (AttributeError, KeyError) as error:
+        raise ValueError(
+            f"This version of {library} lacks a record that tells Muon where the matrices lie in "
+            f"its flat parameters ({error}). Install {tested}, or use FSDP2."
+        ) from error
+
+
+def clean_name(name: str) -> str:
+    """Drops what DDP, `torch.compile` and the checkpoint wrapper add to a name."""
+    return ".".join(w for w in name.split(".") if w not in WRAPPED_MODULES).removeprefix("module.")
 
 
 def uncompiled(module: Any) -> Any:
@@ -40,42 +61,53 @@ def children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     return ((name, child) for name, child in module._modules.items() if child is not None)
 
 
+def copy_module(
+    module: nn.Module,
+    parameters: Mapping[str, torch.Tensor],
+    copy_child: Callable[[nn.Module], nn.Module],
+) -> nn.Module:
+    """Returns a shallow copy of a module, with other parameters and children."""
+    copy = object.__new__(type(module))
+    # Without `use_orig_params`, FSDP1 leaves a plain tensor where a parameter was.
+    vars(copy).update({k: x for k, x in vars(module).items() if k not in parameters})
+    absent = {name: None for name, x in module._parameters.items() if x is None}
+    children = {name: x if x is None else copy_child(x) for name, x in module._modules.items()}
+    vars(copy).update(_parameters={**absent, **parameters}, _modules=children)
+    return copy
+
+
 def is_flat(tensor: torch.Tensor) -> bool:
     """Says whether FSDP1 has flattened this parameter."""
     return getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False)
 
 
-def is_deepspeed_partition(tensor: torch.Tensor) -> bool:
-    """Says whether DeepSpeed's ZeRO-3 has taken this parameter over."""
-    return hasattr(tensor, "ds_id")
+def is_local_expert(attributes: Mapping[str, Any]) -> bool:
+    """Says from `vars(parameter)` whether Megatron or DeepSpeed gave other ranks other experts."""
+    return not attributes.get("allreduce", True)
 
 
-def is_deepspeed_copied(tensor: torch.Tensor) -> bool:
-    """Says whether any stage of ZeRO keeps this parameter's gradient in a flat tensor."""
-    return hasattr(tensor, "_hp_mapping") or is_deepspeed_partition(tensor)
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a DTensor's shard, or else the tensor. `to_local` takes ten times as long."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
-def is_tensor_parallel(attributes: Mapping[str, Any], layer: nn.Module | None = None) -> bool:
-    """Says from `vars(parameter)` whether Megatron's or DeepSpeed's tensor parallelism has cut it.
-
-    Megatron marks a parameter even if its group has one rank, so this asks for that group's size.
-    """
-    if not (attributes.get("tensor_model_parallel") or attributes.get("model_parallel")):
-        return False
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return False
-    if group := getattr(layer, "tp_group", None) or getattr(layer, "_tp_group", None):
-        return dist.get_world_size(group) > 1
-    megatron = sys.modules.get("megatron.core.parallel_state")
-    if megatron is None or not megatron.model_parallel_is_initialized():
-        return True
-    dense = megatron.get_tensor_model_parallel_world_size()
-    return max(dense, megatron.get_expert_tensor_parallel_world_size() or 1) > 1
+def spec(tensor: torch.Tensor) -> Any:
+    """Returns the mesh, the placements and the shape of a DTensor, or else None."""
+    return getattr(tensor, "_spec", None)
 
 
-def is_local_expert(tensor: torch.Tensor) -> bool:
-    """Says whether Megatron or DeepSpeed has given other ranks other experts in its place."""
-    return not getattr(tensor, "allreduce", True)
+def shards(tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
+    """Returns the `local` tensors, and all meshes and placements, with no Python for each."""
+    repeat = itertools.repeat
+    specs = [*map(getattr, tensors, repeat("_spec"), repeat(None))]
+    meshes, placements = (map(getattr, specs, repeat(x), specs) for x in ("mesh", "placements"))
+    return [*map(getattr, tensors, repeat("_local_tensor"), tensors)], [*meshes, *placements]
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Returns a quick test of whether as many tensors have these types, devices and layouts."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def spec_before_ddp(tensor: torch.Tensor) -> Any:
@@ -99,9 +131,26 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def process_group_count() -> int:
-    """Returns how many groups this rank is in, which torch uses to name the next one."""
-    return len(dist.distributed_c10d._world.pg_names)
+def new_group(ranks: Sequence[int]) -> Any:
+    """Makes a process group among its members alone, which name it after themselves.
+
+    Torch's own function needs all ranks of the job, or members that are in equally many groups.
+    Other pipeline stages may never get here.
+    """
+    c10d: Any = dist.distributed_c10d
+    world: Any = dist.group.WORLD
+    (backend, store), me = c10d._world.pg_map[world], ranks.index(dist.get_rank())
+    name = "muon_" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
+    timeout = c10d._get_default_timeout(backend)
+    # With a bound device NCCL would split the default group, which takes all of its ranks.
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        made = len(ranks), me, [*ranks], backend, store, name
+        group, _ = c10d._new_process_group_helper(*made, timeout=timeout)
+    finally:
+        world.bound_device_id = device
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    return group
 
 
 def all_reduce(tensor: torch.Tensor, op: str, mesh: Any, axis: int) -> torch.Tensor:
@@ -116,3 +165,9 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     if dtype == torch.float16:
         return torch.ops.mkldnn._is_mkldnn_fp16_supported()
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def megatron_groups(chunks: Any, config: Any, overrides: Any) -> list[dict[str, Any]]:
+    """Returns the parameter groups that Megatron would give Adam."""
+    module = importlib.import_module("megatron.core.optimizer")
+    return module._get_param_groups(chunks, config, overrides)

@@ -8,10 +8,10 @@ import torch
 
 from muon_core.backends import BACKENDS, TRITON, check_failed, stand_in_shape
 from muon_core.options import Iteration, dtype_name, working_dtype
-from muon_torch import first_use
 from muon_torch.backends.newton_schulz import check_supported, orthogonalize_batches
 from muon_torch.backends.products import by_columns
 from muon_torch.devices import platform
+from muon_torch.engine import first_use
 
 
 def orthogonalize(x: torch.Tensor, eps: float, iteration: Iteration, is_auto: bool) -> torch.Tensor:

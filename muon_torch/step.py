@@ -1,4 +1,4 @@
-"""The pipeline. `muon_jax/step.py` has the same stages.
+"""The step. `muon_jax/step.py` has the same stages.
 
 ```text
 on the shards   momentum -> variants: before
@@ -8,128 +8,230 @@ on the shards   variants: sums -> one small reduce -> variants: after -> apply
 
 Slabs go through it a batch at a time, so that the memory does not grow with the model. A reduce for
 each batch would stall the exchange, so the owner takes the sums that need only the direction, and
-they come back with it.
+they come back with it. `plan/schedule.py` has decided what happens when.
 """
 
-import dataclasses
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from muon_torch import adamw, backends, offload, private, variants
-from muon_torch.backends import encoding
+from muon_core.arithmetic import lines as chosen_lines
+from muon_torch import adamw, backends, devices, offload, private, variants
 from muon_torch.backends.blocks import Blocks
 from muon_torch.backends.newton_schulz import orthogonalize_batches
-from muon_torch.distributed import exchange, lines, neurons, plan
-from muon_torch.distributed.buckets import Tensors
-from muon_torch.params.batch import Batch, Update
-from muon_torch.params.shard import ParamShard
+from muon_torch.batch import Batch, Operands, Pieces, Update
+from muon_torch.exchange import lines, neurons, wire
+from muon_torch.ops import Ops
+from muon_torch.plan import schedule
+from muon_torch.plan.owners import Exchange
+from muon_torch.plan.parcels import Format, Parcels
+from muon_torch.plan.schedule import Message, Plan
 from muon_torch.variants.hooks import Hooks
+
+Tensors = Sequence[torch.Tensor]
 
 _MOMENTS = "momentum", "adam_mu", "adam_nu"
 
 
-@dataclasses.dataclass(frozen=True)
+class _Flight(NamedTuple):
+    """A message under way. Holding `sent` keeps its memory from reuse until it has arrived."""
+
+    received: torch.Tensor
+    work: Any = None
+    sent: torch.Tensor | None = None
+
+
 class Step:
-    """A step that is ready to run.
+    """One run of a plan."""
 
-    Attributes:
-        muon: The shards that Muon trains.
-        sent: What the exchange sees of each of those.
-        adamw: Those that AdamW trains.
-        idle: Those that have no gradient, but that a variant changes all the same.
-        groups: Who orthogonalizes which slabs of `sent`.
-        hooks: The variants that are on.
-        bucket_bytes: The cap of an exchange.
-    """
-
-    muon: list[ParamShard]
-    sent: list[ParamShard]
-    adamw: list[ParamShard]
-    idle: list[ParamShard]
-    groups: list[plan.ExchangeGroup | plan.LocalGroup]
-    hooks: list[Hooks]
-    bucket_bytes: int
+    def __init__(self, plan: Plan, operands: Operands, hooks: Sequence[Hooks]) -> None:
+        self._plan, self._operands, self._hooks = plan, operands, hooks
+        self._flights: dict[Message, _Flight] = {}
+        self._blocks = Blocks()
+        self._spare: torch.Tensor | None = None
 
     def run(self) -> None:
         """Changes the state and the weights."""
-        _count([shard.step for shard in self.muon])
-        for group in self.groups:
-            exchange.round_trip(Stages(), group, self.sent, self.bucket_bytes)
-        neurons.share(self.muon)
+        with contextlib.ExitStack() as stack:
+            for device in self._plan.devices:
+                stack.enter_context(devices.full_precision(device))
+            self._run()
 
-        fused = [shard for shard in self.adamw if adamw.can_fuse(shard)]
-        adamw.fused_step(fused)
-        for shard in self.adamw:
-            if not adamw.can_fuse(shard):
-                _unfused_adamw(shard)
-        for shard in (*fused, *self.idle):
-            if shard.variants:  # Only their factors are left to apply.
-                with offload.on_device(batch := Batch.of(shard), unused=_MOMENTS):
-                    _apply(batch, Update([torch.zeros_like(shard.grad)], 1.0, 0.0))
-        for hooks in self.hooks:
-            hooks.end()
-        offload.wait([*self.muon, *self.adamw, *self.idle])
+    def _run(self) -> None:
+        plan, operands = self._plan, self._operands
+        _count([operands.tensors[at] for at in plan.counters])
+        for hooks in self._hooks:
+            hooks.begin(operands, plan.members)
+        for action in plan.actions:
+            match action:
+                case schedule.Local():
+                    self._local(action)
+                case schedule.Advance():
+                    _advance(Batch(action.batch, operands))
+                case schedule.Gather():
+                    self._gather(action)
+                case schedule.Compute():
+                    self._compute(action)
+                case schedule.Wait():
+                    self._flights[action.message] = _Flight(self._arrived(action.message))
+                case schedule.Broadcast():
+                    self._broadcast(action)
+                case schedule.Apply():
+                    self._spread(action)
+        self._spare = None
+        neurons.share(plan.scattered, operands.tensors, operands.ordering)
 
+        for fused in plan.fused:
+            adamw.fused_step(Batch(fused.first, operands), fused)
+        for batch in (Batch(chunk, operands) for chunk in plan.unfused):
+            with offload.on_device(batch):
+                _apply(batch, Update(batch.divide(adamw.direction(batch)), 1.0, batch.decay))
+        for batch in (Batch(chunk, operands) for chunk in plan.rescaled):
+            with offload.on_device(batch, unused=_MOMENTS):
+                _apply(batch, Update(batch.divide(batch.blank().zero_()), 1.0, 0.0))
+        for hooks in self._hooks:
+            hooks.end(operands)
+        offload.wait(plan.members, operands)
 
-class Stages:
-    """Muon's stages for one batch, in their order."""
+    def _local(self, action: schedule.Local) -> None:
+        """A batch goes through all stages while it is in cache."""
+        (plan, parcels, _), buffer = action.load, self._spare
+        batch = Batch(plan, self._operands)
+        # Reusing the last buffer saves a CPU its page faults.
+        wanted = (action.size,), action.dtype, batch.first.home
+        if buffer is None or (buffer.shape, buffer.dtype, buffer.device) != wanted:
+            buffer = self._spare = None
+            buffer = self._spare = torch.empty(wanted[0], dtype=wanted[1], device=wanted[2])
+        _advance(batch, parcels, buffer)
+        direction, sums = self._orthogonalize(batch.sent, parcels, buffer, action.whole.of(buffer))
+        _update(batch, batch.sent.divide(direction), sums)
 
-    def __init__(self) -> None:
-        self._blocks, self._packer = Blocks(), lines.Packer()
+    def _gather(self, action: schedule.Gather) -> None:
+        message, exchange = action.message, action.message.exchange
+        sent = torch.empty(message.sent.size, dtype=exchange.dtype, device=exchange.home)
+        for plan, parcels, _ in action.loads:
+            _advance(Batch(plan, self._operands), parcels, sent)
+        self._all_to_all(message, sent.to(exchange.device))
 
-    def advance(self, batch: Batch, places: Tensors | None) -> None:
-        """Moves the momentum, and writes what is to be orthogonalized to `places`."""
-        backend, origin = backends.of(batch.first.traits.backend), batch.origin
-        with offload.on_device(origin, unused=("master",)):
-            if not variants.have_before(batch):
-                backend.advance(batch, places)
-                return
-            if (x := variants.advance(origin)) is None:
-                x = torch.empty_like(batch.grad)
-                backend.advance(batch, batch.divide(x))
-            x = variants.before(origin, x)
-        x = x if origin is batch else self._packer.pack(batch, x)
-        encoding.copy(batch.divide(x), places or ())
+    def _compute(self, action: schedule.Compute) -> None:
+        received, exchange = self._arrived(action.gather), action.scatter.exchange
+        batches = [Batch(load.batch.sent, self._operands) for load in action.arriving]
+        results = [
+            self._orthogonalize(batch, load.parcels, received)
+            for batch, load in zip(batches, action.arriving, strict=True)
+        ]
+        del received
+        sent = _empty(action.scatter.sent.size, exchange)
+        for batch, load in zip(batches, action.leaving, strict=True):
+            direction, sums = results.pop(0)
+            wire.write(batch, direction, load.parcels, sent, is_whole=True)
+            if load.sums:
+                wire.write_sums(sums, load.sums, sent)
+            del direction
+        self._all_to_all(action.scatter, sent)
 
-    def orthogonalize(self, batch: Batch, slabs: Any) -> tuple[torch.Tensor, Tensors]:
-        """Returns the direction of whole slabs, and the variants' sums over it."""
+    def _broadcast(self, action: schedule.Broadcast) -> None:
+        message, exchange = action.message, action.message.exchange
+        if message in self._flights:
+            buffer = self._arrived(message)
+        else:
+            buffer = _empty(message.received.size, exchange)
+        start, group = self._operands.ordering.start, exchange.replicas.group
+        work = start(dist.broadcast, buffer, action.source, group=group) if len(buffer) else None
+        self._flights[message] = _Flight(buffer, work)
+
+    def _spread(self, action: schedule.Apply) -> None:
+        buffer = self._arrived(action.message).to(action.message.exchange.home)
+        for plan, parcels, sums in action.loads:
+            batch = Batch(plan, self._operands)
+            direction = Pieces(buffer, parcels.windows)
+            if parcels.format is Format.SCALED:
+                direction = batch.sent.divide(wire.read(parcels, buffer, batch.sent.blank()))
+            _update(batch, direction, wire.read_sums(batch, sums, buffer) if sums else ())
+
+    def _orthogonalize(
+        self, batch: Batch, parcels: Parcels, buffer: torch.Tensor, slabs: Any = None
+    ) -> tuple[torch.Tensor, Tensors]:
+        """Returns the direction of whole slabs, and the variants' sums over it.
+
+        `slabs` is where they lie in the buffer, if they are in one piece. They may be overwritten.
+        """
+        member, view = batch.first, batch.view
+        if parcels.format is Format.ENCODED:
+            direction = backends.of(member.backend).orthogonalize(batch, parcels, buffer, slabs)
+            return direction, variants.owner_sums(batch, direction)
+        if slabs is None:
+            slabs = wire.read(parcels, buffer, buffer.new_empty(view.shape, dtype=member.dtype))
 
         def iterate(matrices: Tensors) -> Tensors:
-            iteration = batch.first.settings.iteration
-            return orthogonalize_batches(matrices, batch.options.eps, iteration, self._blocks)
+            eps = batch.options.eps
+            return orthogonalize_batches(matrices, eps, member.iteration, self._blocks)
 
-        backend = backends.of(batch.first.traits.backend)
-        direction = backend.orthogonalize(batch, slabs, lines.only_chosen(iterate, batch))
-        return direction, variants.direction_sums(batch, direction)
+        parts = view.cut(slabs.reshape(-1, view.fan_out, view.fan_in))
+        if kept := batch.plan.kind.kept:
+            done = chosen_lines.on_chosen(iterate, parts, kept, Ops(buffer.device))
+        else:
+            done = [*iterate(parts)]
+        direction = view.join(done, torch.cat).reshape(view.shape)
+        return direction, variants.owner_sums(batch, direction)
 
-    def update(self, batch: Batch, directions: Tensors, sums: Tensors) -> None:
-        """Changes the weights by our part of each direction."""
-        if batch.first.origin is not None:
-            batch, directions = batch.origin, self._packer.unpack(batch, directions)
-        update = Update(directions, batch.first.traits.scale, batch.first.decay)
-        with offload.on_device(batch, unused=() if batch.options.diagnostics else _MOMENTS):
-            more = neurons.reduce(batch, variants.shard_sums(batch, directions))
-            _apply(batch, update, sums, more)
+    def _all_to_all(self, message: Message, sent: torch.Tensor) -> None:
+        if (group := message.exchange.shards.group) is None:
+            self._flights[message] = _Flight(sent)
+            return
+        received = _empty(message.received.size, message.exchange)
+        buffers = received, sent, message.received.sizes, message.sent.sizes
+        work = self._operands.ordering.start(dist.all_to_all_single, *buffers, group=group)
+        self._flights[message] = _Flight(received, work, sent)
+
+    def _arrived(self, message: Message) -> torch.Tensor:
+        flight = self._flights.pop(message)
+        if flight.work is not None:
+            self._operands.ordering.finish(flight.work)
+        return flight.received
 
 
-def _unfused_adamw(shard: ParamShard) -> None:
-    chunks = Batch.chunks(shard)
-    for batch in chunks:
-        with offload.on_device(batch):
-            _apply(batch, Update([adamw.direction(batch)], 1.0, shard.decay))
-    if chunks[0].rows:
-        _count([shard.step])
+def _advance(batch: Batch, parcels: Parcels | None = None, buffer: Any = None) -> None:
+    """Moves the momentum, and writes what is to be orthogonalized, unless another replica does."""
+    backend = backends.of(batch.first.backend)
+    with offload.on_device(batch, unused=("master",)):
+        if not (variants.have_before(batch) or (parcels and parcels.format is Format.SCALED)):
+            backend.advance(batch, Pieces(buffer, parcels.windows) if parcels else None)
+            return
+        if (x := variants.advance(batch)) is None:
+            backend.advance(batch, batch.divide(x := batch.blank()))
+        x = variants.before(batch, x)
+    x = lines.pack(batch, x)
+    if parcels:
+        wire.write(batch.sent, x, parcels, buffer)
+
+
+def _update(batch: Batch, direction: Pieces, owner_sums: Tensors) -> None:
+    """Changes the weights by our part of Muon's direction."""
+    direction, scale = lines.unpack(batch, direction), batch.first.scale
+    update = Update(
+        direction, scale if isinstance(scale, float) else batch.local(scale), batch.decay
+    )
+    with offload.on_device(batch, unused=() if batch.options.diagnostics else _MOMENTS):
+        _apply(batch, update, owner_sums, variants.shard_sums(batch, direction))
 
 
 def _apply(batch: Batch, update: Update, *sums: Tensors) -> None:
-    backends.of(batch.first.traits.backend).apply(batch, variants.after(batch, update, *sums))
+    update = variants.after(batch, update, *sums)
+    if batch.plan.corners:
+        backends.of(batch.first.backend).apply(batch, update)
 
 
-def _count(steps: Sequence[torch.Tensor]) -> None:
+def _empty(size: int, exchange: Exchange) -> torch.Tensor:
+    return torch.empty(size, dtype=exchange.dtype, device=exchange.device)
+
+
+def _count(steps: list[torch.Tensor]) -> None:
     if steps and steps[0].is_cpu:
         # It would wrap a Python number once for each counter, so pass it one tensor.
-        private.foreach_add_(list(steps), steps[0].new_ones(()), alpha=1)
+        private.foreach_add_(steps, steps[0].new_ones(()), alpha=1)
     elif steps:
-        private.foreach_add_(list(steps), 1)
+        private.foreach_add_(steps, 1)

@@ -84,7 +84,9 @@ def _describe(name: str, member: Any) -> Iterator[str]:
     yield _signature(name, member)
     yield markdown(member.__doc__)
     # `Muon` keeps some of its methods in a base class that is not public.
-    bases = [x for x in getattr(member, "__bases__", ()) if x.__module__ == "muon_torch.grouped"]
+    bases = [
+        x for x in getattr(member, "__bases__", ()) if x.__module__ == "muon_torch.groups.optimizer"
+    ]
     owners = (*bases, member) if inspect.isclass(member) else ()
     for method, function in (item for owner in owners for item in vars(owner).items()):
         if inspect.isfunction(function) and function.__doc__ and not method.startswith("_"):

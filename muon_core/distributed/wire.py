@@ -15,3 +15,9 @@ FLOAT16_TOP = 14
 
 # Both the power and its reciprocal are normal float32 numbers, even for a row of zeros or NaNs.
 EXPONENT_RANGE = (1, 254 - FLOAT16_TOP)
+
+
+def encoded_sizes(rows: int, columns: int, width: int) -> tuple[int, int]:
+    """Returns where the scales begin and end in a box that `muon_kernels.stages` has encoded."""
+    start = -(-rows * columns // 8) * 8
+    return start, start + -(-rows * -(-columns // width) // 2) * 8

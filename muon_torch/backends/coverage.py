@@ -3,20 +3,19 @@
 import torch
 
 from muon_core.backends import TRITON
-from muon_core.options import HALF_DTYPES
-from muon_core.routing import Route
-from muon_torch.devices import platform
-from muon_torch.params.shard import Settings
+from muon_torch import private
+from muon_torch.plan.member import Member
 
 
-def is_fused(weights: torch.Tensor, route: Route, settings: Settings) -> bool:
+def is_fused(member: Member) -> bool:
     """Covers plain tensors whose matrices have one axis a side, if they iterate in 16 bits."""
-    view, iteration = route.matrix_view, settings.iteration
+    view, iteration, options = member.view, member.iteration, member.options
     return (
-        type(weights) in (torch.Tensor, torch.nn.Parameter)
+        type(private.local(member.source.held)) in (torch.Tensor, torch.nn.Parameter)
+        and member.home == member.device
         and len(view.inputs) == len(view.outputs) == 1
-        and "float64" not in (route.param.dtype, settings.options.momentum_dtype)
-        and iteration.dtype_on(platform(weights.device), route.param.dtype) in HALF_DTYPES
+        and "float64" not in (member.route.param.dtype, options.momentum_dtype)
+        and member.ns_dtype.itemsize == 2
         and (iteration.preconditioning, iteration.optax_eps) == ("frobenius", False)
-        and all(TRITON in variant.backends for variant in settings.variants)
+        and all(TRITON in variant.backends for variant in options.variants())
     )

@@ -1,6 +1,5 @@
 """The exact back end, for `reproducible=True`: `muon_core.newton_schulz.exact` in torch."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from muon_core.newton_schulz import exact, products
 from muon_torch.backends.blocks import Blocks
 from muon_torch.backends.plain import Plain
 from muon_torch.backends.products import Products
-from muon_torch.params.batch import Batch, Update
+from muon_torch.batch import Batch, Update
 
 
 class Exact(Plain):
@@ -26,15 +25,15 @@ class Exact(Plain):
 
     def apply(self, batch: Batch, update: Update) -> None:
         """Changes the weights, rounding wherever the JAX twin does."""
-        ops, rate, mask = _ARITHMETIC, batch.first.rate, update.decay_mask
-        gains = batch.divide(update.gain) if isinstance(update.gain, torch.Tensor) else None
-        for i, (piece, direction) in enumerate(zip(batch.pieces, update.directions, strict=True)):
-            w, x = piece.param, ops.times(gains[i] if gains else update.gain, direction)
+        ops, rate, mask = _ARITHMETIC, batch.rate, update.decay_mask
+        gains = batch.divide(update.gain).views() if isinstance(update.gain, torch.Tensor) else None
+        for i, (w, x) in enumerate(zip(batch.weights(), update.direction.views(), strict=True)):
+            x = ops.times(gains[i] if gains else update.gain, x)
             if update.decay:
                 x = ops.combine(1.0, x, update.decay, w.where(mask(x, w), 0) if mask else w)
             w.copy_(ops.flush(ops.flush(w) + ops.times(-rate, x)))
 
-    def _moves_in_place(self, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> bool:
+    def _moves_in_place(self, tensors: list[torch.Tensor], dtype: torch.dtype) -> bool:
         return False
 
     def _average(self, old: torch.Tensor, new: torch.Tensor, decay: float) -> torch.Tensor:

@@ -1,227 +1,231 @@
-"""Binds routes to the tensors that the groups hold at step time, and reads their gradients.
-
-Wrappers may shard or replace parameters after the optimizer is built, so nothing here is known
-before the first step.
-"""
+"""Binds routes to the tensors that the groups hold, for as long as those and the options stay."""
 
 import dataclasses
-import zlib
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from muon_core.backends import PLAIN
-from muon_core.errors import check_array, state_misfit
-from muon_core.options import dtype_name
-from muon_core.routing import MUON, Route
-from muon_core.variants import NEURON_SLOTS
-from muon_torch import backends, private, state
+from muon_core.backends import PLAIN, TRITON
+from muon_core.errors import state_misfit
+from muon_core.options import NUMBERS, OPTION_NAMES, Options
+from muon_core.routing import ADAMW
+from muon_core.variants import NEURON_SLOTS, VARIANTS
+from muon_torch import offload, private, variants
+from muon_torch.backends.coverage import is_fused
 from muon_torch.backends.newton_schulz import check_supported
-from muon_torch.distributed import agreement
-from muon_torch.params import layers
-from muon_torch.params.batch import cut
-from muon_torch.params.layout import Layout, Meshes, is_here
-from muon_torch.params.shard import ParamShard, Settings, Traits
+from muon_torch.engine import gradients
+from muon_torch.engine.call import Call
+from muon_torch.engine.reader import Reader
+from muon_torch.placement.placement import Placement
+from muon_torch.placement.source import Held
+from muon_torch.plan import schedule
+from muon_torch.plan.member import Member
+from muon_torch.ranks.agreement import SyncGroup
+from muon_torch.ranks.grid import Grid
+from muon_torch.state import adam_form, slots
+from muon_torch.variants.hooks import Context
 
-
-class Member(NamedTuple):
-    """A parameter as the groups hold it now."""
-
-    param: torch.Tensor
-    route: Route
-    group: int
-
-
-def members(groups: Sequence[dict[str, Any]], routes: Sequence[Sequence[Route]]) -> list[Member]:
-    """Pairs the groups' tensors with their routes, or raises if they no longer correspond."""
-    if len(groups) != len(routes):
-        raise state_misfit(
-            [f"there are {len(groups)} groups, not the {len(routes)} that were added"]
-        )
-    found = []
-    for index, (group, routed) in enumerate(zip(groups, routes, strict=True)):
-        params = group["params"]
-        shapes, expected = [tuple(p.shape) for p in params], [r.param.shape for r in routed]
-        if shapes != expected:
-            if params and routed:
-                layers.check_not_flat(routed[0].param.name, params[0], {*map(len, shapes)} == {1})
-            raise state_misfit(
-                [f"group {index} holds shapes {shapes}, but was built on {expected}"]
-            )
-        for param, route in zip(params, routed, strict=True):
-            layers.check_not_flat(route.param.name, param)
-            trainable = param.requires_grad or param.grad is not None
-            now = dataclasses.replace(
-                route.param, dtype=dtype_name(param.dtype), trainable=trainable
-            )
-            route = dataclasses.replace(route, param=now)
-            check_array(f"Parameter {route.param.name!r}", route.param.dtype)
-            found.append(Member(param, route, index))
-    return found
+# Schedulers may move the numbers, and no plan depends on them.
+_FIXED = operator.attrgetter(*(name for name in OPTION_NAMES if name not in NUMBERS))
+_TRAINABLE = operator.attrgetter("requires_grad")
 
 
 class Binding:
-    """The members of an optimizer, each with its layout; None for one that is on other ranks."""
+    """The parameters of a call of `step`, and the plan for their present gradients.
+
+    Attributes:
+        members: Those of which this rank holds a part.
+        device: Where they are exchanged.
+        settings: Each group's options and each one's rate, in the latest step.
+        hooks: The variants that are on.
+        gradients: What the other ranks must know of our gradients.
+        sync_groups: The ranks that agree on each step.
+        triton_works: Whether Triton has passed its first-use check on all of those.
+        has_compared: Whether the replicas have seen that their gradients agree.
+        is_stale: Whether the routes have changed, or a state was loaded.
+    """
 
     def __init__(
         self,
-        bound: list[Member],
-        settings: Sequence[Settings],
-        meshes: Meshes,
-        shared: Sequence[bool],
+        call: Call,
+        found: Sequence[Held],
+        placements: Sequence[Placement | None],
+        sync_groups: list[SyncGroup],
+        triton_works: bool,
     ) -> None:
-        self.members = bound
-        self.layouts: list[Layout | None] = []
-        for (param, route, group), is_shared in zip(bound, shared, strict=True):
-            here = is_here(param)
-            self.layouts.append(meshes.layout(route.param.name, param, is_shared) if here else None)
-            if route.rule == MUON:
-                check_supported(settings[group].iteration, param.device, route.param.dtype)
-        self._traits = [
-            _traits(member, layout, settings[member.group]) if layout else None
-            for member, layout in zip(bound, self.layouts, strict=True)
+        """Raises if they cannot step. A parameter that is on other ranks has no placement."""
+        self.sync_groups, self.triton_works = sync_groups, triton_works
+        self.has_compared = self.is_stale = False
+        self.settings = options, _ = call.options()
+        self._signature, self._slots = _signature(call, options), slots.by_tensor(found, options)
+        self._reader = Reader(self._slots)
+        self._packed = [x for x in self._slots if x.is_flat or call.packs]
+        where = {}
+        for index, x in enumerate(self._slots):
+            for param, starts in zip(x.params, x.starts, strict=True):
+                positions = self._reader.positions(index, {slot: x.keys[slot] for slot in starts})
+                where[id(param)] = (
+                    positions,
+                    {s: at for s, at in starts.items() if s in NEURON_SLOTS},
+                )
+        iterations = [call.iteration(x, triton_works) for x in options]
+        self.members = [
+            Member(
+                x.route, x.group, x.source, at, options[x.group], iterations[x.group], *where[id(x)]
+            )
+            for x, at in zip(found, placements, strict=True)
+            if at
         ]
-        self._fragile = {i for i, x in enumerate(self.layouts) if x and x.replica_axes}
-        self._slots = [route.state(settings[group].options) for _, route, group in bound]
-        self.keys = [{"step", *(state.KEYS[slot] for slot in slots)} for slots in self._slots]
+        for member in self.members:
+            _check_subclass(member)
+            if member.is_muon:
+                check_supported(member.iteration, member.device, member.route.param.dtype)
+                is_covered = member.iteration.backend is not TRITON or is_fused(member)
+                member.backend = member.iteration.backend if is_covered else PLAIN
+        shared = (x.device for x in self.members if x.placement.grid)
+        self.device = next(shared, found[0].source.device if found else torch.device("cpu"))
+        self.hooks: list[variants.Hooks] = []
+        self._check_state(call.state)
+        self.gradients = gradients.describe(self.members, self._reader.gradients())
+        self._forms: list[Any] = []
+        self._plan: tuple[list[int], list[Member], schedule.Plan] | None = None
 
-    def describe(self, index: int, settings: Sequence[Settings]) -> str:
+    def load_variants(self, call: Call, replicas: Grid | None, unknown_replicas: bool) -> None:
+        """Gives each member its hooks, or raises if one objects."""
+        on = {x.group: x.options for x in self.members}
+        enabled = {group: x.variants(call.kernel, call.clip) for group, x in on.items()}
+        routes = {route.param.name: route for routed in call.routes for route in routed}
+        routes |= {member.name: member.route for member in self.members}
+        by_name = {member.name: member for member in self.members}
+        context = Context(routes, by_name, replicas, unknown_replicas, call.clip, call.strict)
+        wanted = [v for v in VARIANTS if any(v in x for x in enabled.values())]
+        dtypes = {member.route.param.dtype for member in self.members}
+        self.hooks = variants.load(wanted, dtypes, context)
+        for member in self.members:
+            member.hooks = variants.acting_on(member, enabled[member.group], self.hooks)
+        self._check_inputs(call)
+
+    def describe(self, index: int) -> str:
         """Returns all that ranks must agree on about one member."""
-        (param, route, group), layout = self.members[index], self.layouts[index]
-        assert layout is not None
-        words = f"{route.param.name!r} of shape {route.param.shape} and dtype {route.param.dtype}"
-        words += f", requires_grad={param.requires_grad}, rule {route.rule!r}, decay={route.decay}"
+        member = self.members[index]
+        route, held, options = member.route, member.source.held, dict(vars(member.options))
+        words = f"{member.name!r} of shape {route.param.shape} and dtype {route.param.dtype}"
+        words += f", requires_grad={held.requires_grad}, rule {route.rule!r}, decay={route.decay}"
         words += f", lr_scale {route.lr_scale}, weight_decay_scale {route.decay_scale}"
-        if isinstance(param, DTensor):
-            words += f", placements {param.placements}"
-        elif route.rule == MUON and not param.is_meta:
+        if member.source.spec or member.placement.along() or member.source.slice:
+            words += f", placements {getattr(held, 'placements', member.placement.cuts)}"
+        elif member.is_muon and private.has_values(held):
             # Equal shapes do not make replicas: ZeroRedundancyOptimizer deals out different ones.
-            sample = param.detach().flatten()[:: -(-param.numel() // 4)]
-            words += f", values like {sample.tolist()}"
-        if route.rule == MUON and (traits := self._traits[index]):
-            words += f", {traits.backend} stages and {settings[group].iteration.backend} products"
-        return f"{words}, {route.view}, {settings[group].describe(route)}"
+            words += f", values like {held.detach().flatten()[:: -(-held.numel() // 4)].tolist()}"
+        if member.is_muon:
+            words += f", {member.backend} stages and {member.iteration.backend} products"
+        if callable(scaling := options["scaling"]):  # Its address differs from rank to rank.
+            options["scaling"] = member.is_muon and member.view.scales(scaling)
+        return ", ".join([words, str(route.view), *(f"{k}={x!r}" for k, x in options.items())])
 
-    def gradients(self) -> agreement.Gradients:
-        """Checks the gradients, and returns what the other ranks must know of them."""
-        missing, fragile, forms = set(), set(self._fragile), {}
-        for index, (param, route, _) in enumerate(self.members):
-            grad = param.grad
-            if grad is None:
-                if param.requires_grad:
-                    layers.check_no_main_grad(route.param.name, param)
-                    missing.add(index)
-                continue
-            if type(grad) is torch.Tensor and _is_ordinary(grad, param):
-                continue
-            what = f"The gradient of {route.param.name!r}"
-            check_array(what, dtype_name(grad.dtype), grad.layout != torch.strided)
-            in_place = state.same_sharding(grad, param)
-            if not in_place or grad.dtype != param.dtype:
-                form = f"{grad.dtype} {getattr(grad, 'placements', ())}"
-                forms[index] = zlib.crc32(form.encode()) % (2**20 - 1) + 1
-            if not in_place:
-                if getattr(grad, "device_mesh", None) != getattr(param, "device_mesh", None):
-                    raise ValueError(
-                        f"{what} is not on its parameter's mesh. Make both DTensors on one mesh, "
-                        "or both plain tensors."
-                    )
-                fragile.add(index)  # Moving it takes a collective.
-            elif isinstance(grad, DTensor) and is_here(grad):
-                assert isinstance(param, DTensor)
-                if grad.to_local().numel() != param.to_local().numel():
-                    raise ValueError(
-                        f"{what} has a shard of shape {tuple(grad.to_local().shape)}, and the "
-                        f"parameter one of {tuple(param.to_local().shape)}. Shard both alike."
-                    )
-        return agreement.Gradients(missing, fragile, forms)
+    def read(self, call: Call) -> list[torch.Tensor] | None:
+        """Returns the step's tensors, or None if so much has changed that the ranks must agree."""
+        self.settings = options, _ = call.options()
+        if self.is_stale or _signature(call, options) != self._signature:
+            return None
+        self._check_inputs(call)
+        tensors, forms = self._reader.read(call.state)
+        if forms and forms == self._forms:
+            return tensors
+        weights = self._reader.weights
+        if self._forms and forms and forms[weights] != self._forms[weights]:
+            return None
+        self.gradients, self._plan = (
+            gradients.describe(self.members, self._reader.gradients()),
+            None,
+        )
+        if self._forms and self._check_state(call.state):
+            return None
+        self._fill_state(call.state)
+        tensors, self._forms = self._reader.read(call.state)
+        return tensors
 
-    def stepping(self, flags: agreement.Flags) -> list[int]:
-        """Returns the members that have a gradient on some rank."""
-        if flags.unlike and not flags.unreduced:
-            names = [repr(self.members[i].route.param.name) for i in flags.unlike]
-            raise ValueError(
-                f"The gradient of {', '.join(names)} does not have the same dtype and placements "
-                "on all of its ranks. Convert or redistribute it on all of them, or on none."
-            )
-        if flags.failed and not flags.unreduced:
-            raise ValueError(
-                "On another mesh, a parameter has no gradient on some of its ranks, or its "
-                "gradients differ in dtype or placements. The error on those ranks names it."
-            )
-        if flags.failed:
-            names = [repr(self.members[i].route.param.name) for i in flags.unreduced]
-            raise ValueError(
-                f"{', '.join(names)} has no gradient on some of its ranks, so the "
-                "gradient was not reduced over them and replicas would drift apart. Reduce it (DDP "
-                "does with find_unused_parameters=True), or set it to None on all ranks."
-            )
-        found = []
-        for index, (member, layout) in enumerate(zip(self.members, self.layouts, strict=True)):
-            ranks = layout.grid.ranks.size if layout and layout.grid else 1
-            if layout and (
-                member.param.grad is not None or 0 < flags.missing.get(index, 0) < ranks
-            ):
-                found.append(index)
-        return found
+    def plan(
+        self, call: Call, stepping: list[int], tensors: list[torch.Tensor], keep: bool
+    ) -> schedule.Plan:
+        """Returns the plan for these members, and mends their gradients among the `tensors`."""
+        if keep and self._plan and self._plan[0] == stepping:
+            _, unready, plan = self._plan
+            gradients.mend(unready, self._reader.gradients() if unready else (), tensors)
+            return plan
+        members, grads = [self.members[i] for i in stepping], self._reader.gradients()
+        gradients.mend(unready := gradients.unready(members, grads), grads, tensors)
+        idle = [x for x in map(_idle, {*self.members}.difference(members)) if x.hooks]
+        plan = schedule.make(members, idle, tensors, call.bucket_bytes)
+        self._plan = (stepping, unready, plan) if keep else self._plan
+        return plan
 
-    def shard(self, index: int, settings: Sequence[Settings], stored: state.State) -> ParamShard:
-        """Returns a member's shard for this step. A gradient that only we lack counts as zeros."""
-        (param, _, group), traits = self.members[index], self._traits[index]
-        assert traits is not None
-        layout, grad = traits.layout, param.grad
-        weights = layout.local(param)
-        if grad is None:
-            grad = torch.zeros_like(weights)
-        elif state.same_sharding(grad, param):
-            grad = layout.local(grad)
-        else:
-            grad = _moved(grad, param, layout)
-        sharded, neurons = {}, {}
-        for slot in self._slots[index]:
-            if slot in NEURON_SLOTS:
-                neurons[slot] = stored[slot]
-            else:
-                sharded[slot] = layout.local(stored[state.KEYS[slot]])
-        return ParamShard(traits, settings[group], weights, grad, sharded, neurons, stored["step"])
+    def changed_by(self, plan: schedule.Plan) -> list[torch.Tensor]:
+        """Returns the groups' tensors that a plan writes to."""
+        held = self._reader.held
+        return [held[at - len(held)] for at in plan.written]
+
+    def _check_inputs(self, call: Call) -> None:
+        if call.inputs["max_logits"] is not None and call.clip is None:
+            raise ValueError("step got max_logits, but qk_clip is None. Pass qk_clip to Muon.")
+        for hooks in self.hooks:
+            hooks.check(call.inputs)
+
+    def _check_state(self, state: dict[torch.Tensor, Any]) -> bool:
+        """Raises if the state does not fit. Says whether some of it had to be unpacked."""
+        loaded = [x for x in self._packed if adam_form.is_packed(x, dict.get(state, x.held, {}))]
+        for x in self._packed:
+            adam_form.check(x)
+        for x in loaded:
+            state[x.held] = adam_form.unpacked(x, state[x.held])
+        if problems := [p for x in self._slots for p in x.misfits(dict.get(state, x.held, {}))]:
+            raise state_misfit(problems)
+        return bool(loaded)
+
+    def _fill_state(self, state: dict[torch.Tensor, Any]) -> None:
+        """Gives every trainable parameter its state, so that the keys never differ or change."""
+        pageable = []
+        for x in self._slots:
+            if x.is_trainable:
+                x.fill(state.setdefault(x.held, {}))
+                arrays = (private.local(state[x.held][key]) for key in x.arrays)
+                pageable += [y for y in arrays if x.held.is_cuda and y.is_cpu and not y.is_pinned()]
+        offload.pin([x for x in pageable if x.numel()])
 
 
-def _traits(member: Member, layout: Layout, settings: Settings) -> Traits:
-    param, route, _ = member
-    dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
-    if route.rule != MUON:
-        return Traits(route, layout, dtype, PLAIN, 1.0)
-    view = route.matrix_view
-    scale: Any = view.scale(settings.options.scaling)
-    if not isinstance(scale, float):  # The matrices of a split differ.
-        ours = cut(torch.tensor(scale, dtype=dtype, device=param.device), layout.box())
-        ordered = ours.permute(view.order)
-        scale = ordered.reshape(1, *ordered.shape[len(view.batch) :])
-    backend = backends.of(settings.iteration.backend).for_param(
-        layout.local(param), route, settings
+def _signature(call: Call, options: Sequence[Options]) -> Any:
+    """Returns what the members depend on, beside the forms of their weights."""
+    return (
+        [*map(id, call.held), *map(_TRAINABLE, call.held)],
+        [len(group["params"]) for group in call.groups],
+        [(_FIXED(x), x.cautious_weight_decay and x.weight_decay > 0) for x in options],
+        call.clip,
+        call.bucket_bytes,
     )
-    return Traits(route, layout, dtype, backend, scale)
 
 
-def _is_ordinary(grad: torch.Tensor, param: torch.Tensor) -> bool:
-    """Lets the usual plain gradient pass at little cost, since a model may have thousands."""
-    dense = grad.layout == torch.strided
-    return dense and grad.dtype == param.dtype and not isinstance(param, DTensor)
+def _idle(member: Member) -> Member:
+    """Returns what stands for a parameter with no gradient: entries that a variant may rescale."""
+    hooks = tuple(hooks for hooks in member.hooks if member.name in hooks.always_updates)
+    route = dataclasses.replace(member.route, rule=ADAMW)
+    return dataclasses.replace(member, route=route, backend=PLAIN, hooks=hooks)
 
 
-def _moved(grad: Any, param: Any, layout: Layout) -> torch.Tensor:
-    """Returns our shard of a gradient that is still partial, or is placed unlike its parameter."""
-    mesh, placements = param.device_mesh, param.placements
-    if layout.grid is None or all(len(axes) < 2 for axes in layout.axes):
-        return layout.local(grad.redistribute(mesh, placements))
-    # Torch would cut an axis that is sharded twice in its own way, so only let it sum and gather.
-    pairs = list(zip(grad.placements, placements, strict=True))
-    if any(g != p and not (g.is_partial() and p.is_replicate()) for g, p in pairs):
-        return grad.full_tensor()[layout.box()]
-    shard = layout.local(grad)
-    for axis, (placement, _) in enumerate(pairs):
-        if placement.is_partial():
-            shard = private.all_reduce(shard.contiguous(), placement.reduce_op, mesh, axis)
-    return shard
+def _check_subclass(member: Member) -> None:
+    """Tries the stages' operations on a tensor subclass, such as quantized weights."""
+    weights = private.local(member.source.held)
+    is_plain = type(weights) in (torch.Tensor, torch.nn.Parameter, DTensor)
+    if is_plain or not (member.route.param.trainable and weights.numel()):
+        return
+    try:
+        x = weights.detach().clone()
+        x = x.as_strided((1, *x.shape), (x.numel(), *x.stride()), x.storage_offset())
+        private.foreach_add_([x], [torch.zeros(x.shape, dtype=x.dtype, device=x.device)])
+    except (NotImplementedError, TypeError) as error:
+        raise ValueError(
+            f"{member.name!r} is a {type(weights).__name__}, which lacks an operation of Muon's "
+            f"step ({error}). Keep it in floating point, or train it with another optimizer."
+        ) from error

@@ -21,14 +21,18 @@ REPLACED_RATE = (
     "A group's lr was replaced by a number, which every replay of this CUDA graph would keep. "
     'Write group["lr"].fill_(rate) instead, or take one ordinary step before the capture.'
 )
+SHARED_RATE = (
+    "A CUDA graph reads the rates of several groups from one tensor, so a new lr cannot be given "
+    "to one of them. Write to that tensor, or give each group its own and capture again."
+)
 
 
 class DeviceRates:
     """One tensor for each group's rate, so that its address never changes under a graph."""
 
     def __init__(self) -> None:
-        self._own: dict[tuple[int, torch.device], torch.Tensor] = {}
-        self._captured: set[torch.Tensor] = set()
+        self._own: dict[Any, torch.Tensor] = {}
+        self._captured: dict[torch.Tensor, set[int]] = {}
 
     def place(self, groups: Sequence[dict[str, Any]], loaded: bool = False) -> None:
         """Makes each group's rate a tensor on its device, which schedulers then write in place.
@@ -44,13 +48,28 @@ class DeviceRates:
                     f"capturable=True needs lr on {device}, but it is a tensor on {rate.device}. "
                     "Move it there, or pass a number."
                 )
-            if (index, device) not in self._own:
-                self._own[index, device] = torch.empty((), dtype=torch.float32, device=device)
-            group["lr"] = self._own[index, device].fill_(float(rate))
+            key = index, device, *group["param_names"][:1]  # ZeRO shows each group as the first.
+            if key not in self._own:
+                self._own[key] = torch.empty((), dtype=torch.float32, device=device)
+            group["lr"] = self._own[key].fill_(float(rate))
 
-    def keep_alive(self, groups: Sequence[dict[str, Any]]) -> None:
-        """Keeps the rates that a graph is capturing from being freed, whatever replaces them."""
-        self._captured.update(g["lr"] for g in groups if isinstance(g["lr"], torch.Tensor))
+    def note_capture(self, groups: Sequence[dict[str, Any]]) -> None:
+        """Keeps the rates that a graph is capturing, whatever replaces them."""
+        for index, group in enumerate(groups):
+            if group["params"] and _is_on(group["lr"], group["params"][0].device):
+                self._captured.setdefault(group["lr"], set()).add(index)
+
+    def assigned(self, groups: Sequence[dict[str, Any]], group: dict[str, Any], rate: Any) -> Any:
+        """Shows the graphs a rate that is assigned to a group, and returns what that is to hold."""
+        for captured, readers in self._captured.items():
+            if captured is not rate and any(
+                x is group for i, x in enumerate(groups) if i in readers
+            ):
+                if len(readers) > 1:
+                    raise ValueError(SHARED_RATE)
+                captured.detach().fill_(rate.reshape(()) if torch.is_tensor(rate) else rate)
+                rate = captured if group["lr"] is captured and not torch.is_tensor(rate) else rate
+        return rate
 
 
 def has_host_rate(groups: Sequence[dict[str, Any]]) -> bool:

@@ -1,287 +1,176 @@
-"""From what an optimizer holds to a step that every rank has agreed to run."""
+"""From a call of `step` to a step that every rank has agreed to run."""
 
-import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from muon_core.errors import state_misfit
-from muon_core.qk_clip import QKClip
-from muon_core.routing import MUON, Route
-from muon_core.variants import NEURON_SLOTS, VARIANTS
-from muon_torch import backends, devices, state, variants
-from muon_torch.distributed import agreement, plan
-from muon_torch.engine import binding, capture, replicas, skipping, triton_vote
-from muon_torch.params import packing
-from muon_torch.params.layout import Meshes
-from muon_torch.params.shard import ParamShard, Settings
+from muon_core.backends import wants_check
+from muon_torch.batch import Operands, copy
+from muon_torch.engine import capture, gradients, replicas, triton_vote
+from muon_torch.engine.binding import Binding
+from muon_torch.engine.call import Call
+from muon_torch.exchange import neurons
+from muon_torch.placement import dtensor, sources
+from muon_torch.placement.ddp import Replicas
+from muon_torch.placement.placement import Placement, gather_slices
+from muon_torch.plan.member import GRAD, STEP, Member
+from muon_torch.ranks import agreement, grid
+from muon_torch.ranks.ordering import Ordering
 from muon_torch.step import Step
-from muon_torch.variants.hooks import Hooks, Model
 
-_CPU = torch.device("cpu")
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What an optimizer holds when it is asked to step.
-
-    Attributes:
-        groups: Its parameter groups.
-        routes: The routes of each group's parameters.
-        state: Its state.
-        settings: Returns the groups' options, or raises if something is wrong. It is told whether
-            Triton has passed its first-use check.
-        check_triton: Runs that check for some devices and types of the products. None if
-            `ns_kernel` does not ask for it.
-        capturable: Whether the user means to capture the step in a CUDA graph.
-        clip: The attention layers to clip.
-        strict: Whether each of those must exist.
-        bucket_bytes: The cap of an exchange.
-        inputs: The keywords of `step` that are for variants.
-    """
-
-    groups: list[dict[str, Any]]
-    routes: list[list[Route]]
-    state: dict[torch.Tensor, state.State]
-    settings: Callable[[bool], list[Settings]]
-    check_triton: triton_vote.Check | None
-    capturable: bool
-    clip: QKClip | None
-    strict: bool
-    bucket_bytes: int
-    inputs: Mapping[str, Any]
-
-    @property
-    def device(self) -> torch.device:
-        """The device of its first parameter."""
-        return next((p.device for group in self.groups for p in group["params"]), _CPU)
+Tensors = list[torch.Tensor]
 
 
 class Engine:
-    """Keeps the binding and the plan from step to step, for as long as they hold."""
+    """Keeps the binding from step to step. Under ZeRO there is one for each flat tensor."""
 
-    def __init__(self, process_group: Any, unshared: Any, wrapper: Any = None) -> None:
-        """Takes the fields of `replicas.Replicas`."""
-        self.replicas = replicas.Replicas(process_group, unshared, wrapper)
-        self._has_compared = False
-        self._meshes: Meshes | None = None
-        self._sync_groups: list[agreement.SyncGroup] = []
-        self._signature: Any = None
-        self._binding: binding.Binding
-        self.hooks: list[Hooks] = []
-        self._plan: tuple[Any, list[plan.ExchangeGroup | plan.LocalGroup]] | None = None
-        self._forms: Mapping[int, int] = {}
-        self.triton_works = False
-        self._warned: set[str] = set()
+    def __init__(self, *told: Any) -> None:
+        """Takes the fields of `Replicas`."""
+        self.replicas = self._stepping = Replicas(*told)
+        self.bindings: dict[tuple[int, ...], Binding] = {}
         self.rates = capture.DeviceRates()
-
-    @property
-    def process_group(self) -> Any:
-        """The ranks that step together on replicas of the plain tensors, or None."""
-        return None if self.replicas.may_leave else self.replicas.group
+        self._grids = grid.Grids()
+        self._warned: set[str] = set()
 
     def forget(self) -> None:
-        """Has the next step bind afresh, after a change of routes."""
-        self._signature = None
+        """Has the next step bind afresh, after a change of routes or a load."""
+        for binding in self.bindings.values():
+            binding.is_stale = True
 
-    def prepare(self, request: Request) -> Step | None:
+    def prepare(self, call: Call, capturing: bool) -> Step | None:
         """Returns the step, or None if it is skipped for a non-finite gradient.
 
         Raises:
             ValueError: On every rank, with no weight or state changed.
         """
-        if self._meshes and self._meshes.group is not self.process_group:
-            self._meshes, self._signature, self._sync_groups = None, None, []
-        capturing = devices.is_capturing(request.device)
-        settings, stepping = self._for_capture(request) if capturing else self._agree(request)
-        members, layouts = self._binding.members, self._binding.layouts
-        shards = {i: self._shard(request, settings, i) for i in stepping}
-        skips = any(group.get("skip_nonfinite") for group in request.groups)
-        if skips and skipping.any_nonfinite([*shards.values()], request.device):
-            for group in request.groups:
+        if (stepping := self.replicas.stepping()) != self._stepping:
+            self._stepping, self.bindings = stepping, {}
+        key = tuple(map(id, call.held))
+        key = key if key in self.bindings or call.sources.is_zero(call.groups) else ()
+        binding, tensors, members = (self._for_capture if capturing else self._agree)(call, key)
+        options, rates = binding.settings
+        # A graph must write its own tables, and no ordinary step may count on those.
+        plan = binding.plan(call, members, tensors, keep=not capturing)
+        if any(x.skip_nonfinite for x in options) and _any_nonfinite(
+            plan.members, tensors, binding.device
+        ):
+            for group in call.groups:
                 group["skipped_steps"] = group.get("skipped_steps", 0) + 1
             return None
-        if self._sync_groups and not self._has_compared:
-            error, is_shown = replicas.compare([*shards.values()])
-            self._has_compared = agreement.unanimous(self._sync_groups, is_shown and not error)
-            if not self._has_compared:
-                agreement.agree(self._sync_groups, lambda _: [], error)
-
-        idle = {}
-        for hooks in self.hooks:
-            hooks.begin(request.inputs)
-        for i, member in enumerate(members if self.hooks else ()):
-            if i in shards:
-                shards[i] = shards[i]._replace(variants=variants.acting_on(shards[i], self.hooks))
-            elif layouts[i]:
-                name = member.route.param.name
-                if acting := tuple(h for h in self.hooks if name in h.always_updates):
-                    idle[i] = self._shard(request, settings, i)._replace(variants=acting)
-        for hooks in self.hooks:
-            hooks.start([shard for shard in shards.values() if hooks in shard.variants])
+        if binding.sync_groups and not binding.has_compared and not capturing:
+            error, is_shown = replicas.compare(plan.members, tensors)
+            binding.has_compared = agreement.unanimous(binding.sync_groups, is_shown and not error)
+            if not binding.has_compared:
+                agreement.agree(binding.sync_groups, lambda _: [], error)
         # Neither a fused kernel nor a write to a local shard tells autograd of the change.
-        torch.autograd.graph.increment_version([members[i].param for i in (*shards, *idle)])
+        torch.autograd.graph.increment_version(binding.changed_by(plan))
+        ordering = Ordering(binding.device)
+        operands = Operands(tensors, options, rates, call.inputs, ordering, plan.cache)
+        return Step(plan, operands, binding.hooks)
 
-        muon = [shard for shard in shards.values() if shard.route.rule == MUON]
-        adamw = [shard for shard in shards.values() if shard.route.rule != MUON]
-        key, sent = (stepping, [shard.variants for shard in muon]), [*map(packing.stand_in, muon)]
-        if self._plan is None or self._plan[0] != key:
-            self._plan = key, plan.groups(sent, request.bucket_bytes)
-        parts = muon, sent, adamw, [*idle.values()], self._plan[1], self.hooks
-        return Step(*parts, request.bucket_bytes)
-
-    def _agree(self, request: Request) -> tuple[list[Settings], list[int]]:
-        """Returns the groups' options and the members that step, as all ranks see them."""
-        try:
-            settings = request.settings(self.triton_works)
-            ready = self._signature == _signature(request, settings)
-            gradients = self._read(request) if ready else agreement.Gradients()
-        except ValueError:  # `_bind` meets it again, and tells the other ranks.
-            if any(group.device.type != "cpu" for group in self._sync_groups):
-                raise  # On accelerators the other ranks do not read the flags.
-            ready, gradients = False, agreement.Gradients()
-        changed = gradients.forms != self._forms
-        flags = agreement.all_reduce_flags(self._sync_groups, not ready, gradients, changed)
-        if flags.trouble:
-            settings = self._bind(request)
-            gradients = self._read(request)
-            error = self._inspect(settings)
-            flags = agreement.all_reduce_flags(self._sync_groups, bool(error), gradients, True)
-            if flags.trouble:
-                self._signature = None
-                agreement.agree(self._sync_groups, lambda _: [], error)
-        stepping = self._binding.stepping(flags)
-        self._forms = gradients.forms
-        return settings, stepping
-
-    def _inspect(self, settings: Sequence[Settings]) -> ValueError | None:
-        """Shows each variant its matrices, and returns the first objection."""
-        errors, held = [], [*zip(self._binding.members, self._binding.layouts, strict=True)]
-        for hooks in self.hooks:
-            params = [
-                (route, layout, layout.local(param))
-                for (param, route, group), layout in held
-                if layout and route.rule == MUON and param.requires_grad
-                if hooks.variant in settings[group].variants
-            ]
+    def _agree(self, call: Call, key: tuple[int, ...]) -> tuple[Binding, Tensors, list[int]]:
+        """Returns the step's tensors and the members that step, as all ranks see them."""
+        if binding := self.bindings.get(key):
+            known = binding.gradients
             try:
-                hooks.inspect(params)
-            except ValueError as error:
-                errors.append(error)
-        return next(iter(errors), None)
+                tensors = binding.read(call)
+            except ValueError:  # `_bind` meets it again, and tells the other ranks.
+                if any(group.device.type != "cpu" for group in binding.sync_groups):
+                    raise  # On accelerators the other ranks do not read the flags.
+                tensors = None
+            now = binding.gradients
+            has_new_forms = now is not known and not np.array_equal(now.forms, known.forms)
+            flags = agreement.all_reduce_flags(
+                binding.sync_groups, tensors is None, now, has_new_forms
+            )
+            if tensors is not None and not flags.trouble:
+                return binding, tensors, gradients.stepping(binding.members, flags)
+        self.bindings.pop(key, None)
+        binding = self._bind(call)
+        tensors, error = binding.read(call), _inspect(binding)
+        assert tensors is not None
+        flags = agreement.all_reduce_flags(
+            binding.sync_groups, bool(error), binding.gradients, True
+        )
+        if flags.trouble:
+            agreement.agree(binding.sync_groups, lambda _: [], error)
+        _complete_state(binding, call, tensors)
+        self.bindings[key] = binding
+        return binding, tensors, gradients.stepping(binding.members, flags)
 
-    def _for_capture(self, request: Request) -> tuple[list[Settings], list[int]]:
+    def _for_capture(self, call: Call, key: tuple[int, ...]) -> tuple[Binding, Tensors, list[int]]:
         """Is `_agree` for a CUDA graph. A replay cannot react to flags, so none are sent."""
-        settings = request.settings(self.triton_works)
-        if self._signature != _signature(request, settings):
+        binding = self.bindings.get(key)
+        if binding is None or (tensors := binding.read(call)) is None:
             raise ValueError(capture.NOT_WARM)
-        members, layouts = self._binding.members, self._binding.layouts
-        missing = sorted(i for i in self._read(request).missing if layouts[i])
+        found, members = binding.gradients, binding.members
         # Without capturable=True a local step may leave parameters out, as torch's optimizers do.
-        refused = missing if request.capturable or self._sync_groups else []
-        names = [members[i].route.param.name for i in refused]
-        capture.check(request.groups, names, any(s.options.offload_state for s in settings))
-        if capture.has_host_rate(request.groups):
-            if request.capturable:
+        refused = np.flatnonzero(
+            found.unsure & found.lacking & bool(call.capturable or binding.sync_groups)
+        )
+        offloads = any(member.options.offload_state for member in members)
+        capture.check(call.groups, [members[i].name for i in refused], offloads)
+        if capture.has_host_rate(call.groups):
+            if call.capturable:
                 raise ValueError(capture.REPLACED_RATE)
-            if any("initial_lr" in group for group in request.groups):
+            if any("initial_lr" in group for group in call.groups):
                 raise ValueError(capture.SCHEDULED_RATE)
             self._warn_once(capture.FROZEN_RATE)
-        self.rates.keep_alive(request.groups)
-        return settings, self._binding.stepping(agreement.Flags(False, {}, [], [], False))
+        self.rates.note_capture(call.groups)
+        return (
+            binding,
+            tensors,
+            np.flatnonzero(found.having | found.unsure & ~found.lacking).tolist(),
+        )
 
-    def _shard(self, request: Request, settings: Sequence[Settings], index: int) -> ParamShard:
-        param, route, group = self._binding.members[index]
-        stored = request.state[param]
-        if not stored.keys() >= self._binding.keys[index]:
-            state.fill(stored, param, route, settings[group].options)
-        shard = self._binding.shard(index, settings, stored)
-        backends.of(shard.traits.backend).check_state(shard)
-        return shard
-
-    def _read(self, request: Request) -> agreement.Gradients:
-        """Checks what is new in each step: the variants' inputs and the gradients."""
-        loaded = [hooks.variant for hooks in self.hooks]
-        for variant in VARIANTS:
-            for name in () if variant in loaded else variant.inputs:
-                if request.inputs[name] is not None:
-                    raise ValueError(
-                        f"step got {name}, but {variant.keyword} is None. Pass {variant.keyword} "
-                        "to Muon."
-                    )
-        for hooks in self.hooks:
-            hooks.check(request.inputs)
-        return self._binding.gradients()
-
-    def _connect(self, request: Request) -> tuple[Meshes, list[bool], list[agreement.SyncGroup]]:
-        """Returns the meshes, which plain tensors are replicas, and the ranks to agree with."""
-        meshes = self._meshes = self._meshes or Meshes(self.process_group)
-        params = [param for group in request.groups for param in group["params"]]
-        names = [route.param.name for routes in request.routes for route in routes]
-        names = (names + [""] * len(params))[: len(params)]  # `members` reports a mismatch.
-        shared = [name not in self.replicas.unshared for name in names]
-        return meshes, shared, agreement.sync_groups(params, meshes, shared)
-
-    def _bind(self, request: Request) -> list[Settings]:
+    def _bind(self, call: Call) -> Binding:
         """Binds for the plain back end first, so that ranks vote only once they agree to."""
-        self.triton_works = False
-        settings = self._bind_once(request)
-        if (
-            request.check_triton
-            and triton_vote.is_held_on(request.device)
-            and triton_vote.passes(
-                request.check_triton,
-                triton_vote.uses_of(self._binding.members, settings),
-                self._sync_groups,
-                self._warn_once,
-            )
-        ):
-            self.triton_works = True
-            settings = self._bind_once(request)
-        return settings
+        binding = self._bind_once(call, triton_works=False)
+        if wants_check(call.kernel) and triton_vote.is_held_on(binding.device):
+            uses = triton_vote.uses_of(binding.members, call, binding.settings[1])
+            if triton_vote.passes(call.optimizer, uses, binding.sync_groups, self._warn_once):
+                return self._bind_once(call, triton_works=True)
+        return binding
 
-    def _bind_once(self, request: Request) -> list[Settings]:
-        """Looks at everything afresh, has the ranks compare what they see, and makes the state."""
-        self._signature, self._plan, self._sync_groups = None, None, []
-        self._has_compared = False
-        meshes, shared, sync_groups = self._connect(request)
-
-        error, settings = None, []
+    def _bind_once(self, call: Call, triton_works: bool) -> Binding:
+        """Looks at everything afresh, and has the ranks compare what they see."""
+        told, error, found = self._stepping, None, []
         try:
-            members = binding.members(request.groups, request.routes)
-            settings = request.settings(self.triton_works)
-            self._binding = binding.Binding(members, settings, meshes, shared)
-            _check_state(request, members, settings)
-            enabled = [v for v in VARIANTS if any(v in s.variants for s in settings)]
-            self.hooks = variants.load(enabled, self._model(request, meshes))
-            self._read(request)
+            found = call.sources.find(call.groups, call.routes, told)
+            listed = [x.source for x in found]
+        except ValueError as raised:  # The tensors still show whom to tell.
+            error = raised
+            listed = [dtensor.source_of(x) for x in call.held]
+        grids = [self._grids[x.factors] for x in listed]
+        slices = gather_slices(listed, grids)
+        everyone = self._grids[(told.group,) if grid.size(told.group) > 1 else ()]
+        here = [(x.device, grids[i]) for i, x in enumerate(listed) if x.is_here]
+        sync_groups = agreement.sync_groups(here, everyone)
+        try:
+            if error:
+                raise error
+            placements = []
+            for param, *spread in zip(found, grids, slices, strict=True):
+                sources.check_slice(param)
+                arguments: Any = param.route.param.name, param.source, *spread
+                placements.append(Placement.of(*arguments) if param.source.is_here else None)
+            binding = Binding(call, found, placements, sync_groups, triton_works)
+            is_untold = not told.group and dist.is_initialized() and dist.get_world_size() > 1
+            binding.load_variants(call, everyone, is_untold)
         except ValueError as raised:
             error = raised
 
         def describe(group: agreement.SyncGroup) -> list[str]:
-            words = [self._binding.describe(index, settings) for index in group.members]
-            words.append("ns_kernel='auto'" if request.check_triton else "another ns_kernel")
-            return [*words, f"bucket_bytes={request.bucket_bytes} and qk_clip={request.clip}"]
+            words = [binding.describe(index) for index in group.members]
+            words.append("ns_kernel='auto'" if wants_check(call.kernel) else "another ns_kernel")
+            return [*words, f"bucket_bytes={call.bucket_bytes} and qk_clip={call.clip}"]
 
         agreement.agree(sync_groups, describe, error)
-        _fill_state(request, members, settings)
-        self._sync_groups, self._signature = sync_groups, _signature(request, settings)
-        return settings
-
-    def _model(self, request: Request, meshes: Meshes) -> Model:
-        routes, places = {}, {}
-        for member, layout in zip(self._binding.members, self._binding.layouts, strict=True):
-            name, grids = (
-                member.route.param.name,
-                (layout.grid if layout else None, meshes.replicas),
-            )
-            routes[name] = member.route
-            places[name] = member.param.device, tuple(dict.fromkeys(filter(None, grids)))
-        untold = not self.process_group and dist.is_initialized() and dist.get_world_size() > 1
-        return Model(routes, places, untold, request.clip, request.strict)
+        return binding
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -289,39 +178,40 @@ class Engine:
             warnings.warn(message, stacklevel=3)
 
 
-def _fill_state(
-    request: Request, members: Sequence[binding.Member], settings: Sequence[Settings]
-) -> None:
-    """Gives every trainable parameter its state, so that the keys never differ or change."""
-    for param, route, group in members:
-        if route.param.trainable:
-            state.fill(request.state[param], param, route, settings[group].options)
+def _inspect(binding: Binding) -> ValueError | None:
+    """Shows each variant its matrices, and returns the first objection."""
+    errors = []
+    for hooks in binding.hooks:
+        matrices = (x for x in binding.members if x.is_muon and x.source.held.requires_grad)
+        try:
+            hooks.inspect([member for member in matrices if hooks in member.hooks])
+        except ValueError as error:
+            errors.append(error)
+    return next(iter(errors), None)
 
 
-def _check_state(
-    request: Request, members: Sequence[binding.Member], settings: Sequence[Settings]
-) -> None:
-    problems = []
-    for param, route, group in members:
-        stored = request.state.get(param, {})
-        problems += state.problems(stored, route, settings[group].options)
-        problems += [
-            f"{route.param.name!r} is sharded unlike its {key}"
-            for key, value in state.ours(stored).items()
-            if key not in ("step", *NEURON_SLOTS) and not state.same_sharding(value, param)
-        ]
-    if problems:
-        raise state_misfit(problems)
+def _complete_state(binding: Binding, call: Call, tensors: Tensors) -> None:
+    """A packed checkpoint gives a rank only its own neurons, and an empty slice no count."""
+    packed = [
+        x for x in binding.members if (x.source.slice or call.packs) and x.route.param.trainable
+    ]
+    ordering = Ordering(binding.device)
+    neurons.share(packed, tensors, ordering)
+    for group in binding.sync_groups:
+        members = (binding.members[i] for i in group.members)
+        sliced = (x for x in members if x.source.slice and x.route.param.trainable)
+        if steps := [tensors[at] for at in dict.fromkeys(x.positions[STEP] for x in sliced)]:
+            most = ordering.all_reduce(torch.stack(steps), group.peers.group, dist.ReduceOp.MAX)
+            copy(most.unbind(), steps)
 
 
-def _signature(request: Request, settings: Sequence[Settings]) -> Any:
-    """Returns all that the binding and the plan depend on."""
-    return (
-        [
-            [(id(p), p.shape, p.dtype, p.device, p.requires_grad) for p in group["params"]]
-            for group in request.groups
-        ],
-        [s.signature for s in settings],
-        request.clip,
-        request.bucket_bytes,
-    )
+def _any_nonfinite(members: Sequence[Member], tensors: Tensors, device: torch.device) -> bool:
+    """All ranks of the job skip together, other pipeline stages too. The host waits for that."""
+    found = torch.zeros(1, dtype=torch.int32, device=device)
+    for member in members:
+        grad = member.source.entries(tensors[member.positions[GRAD]])
+        if member.options.skip_nonfinite and grad.numel():
+            found += ~torch.stack(grad.aminmax()).isfinite().all().to(device)
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(found)
+    return bool(found)

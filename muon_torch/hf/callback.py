@@ -14,9 +14,14 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from muon_core.routing.names import child
 from muon_torch import Attention, Muon, QKClip
+from muon_torch.describe.attention import (
+    attention_layers,
+    has_qk_norm,
+    named_modules,
+    read_projections,
+)
 from muon_torch.hf.logits import LogitRecorder
 from muon_torch.hf.trainer import add_to_log, unwrap
-from muon_torch.params.attention import attention_layers, has_qk_norm, named_modules, read_layout
 
 
 class QKClipCallback(TrainerCallback):
@@ -126,7 +131,7 @@ def _read_layers(model: nn.Module) -> dict[str, Attention]:
         if has_qk_norm(layer):
             normed.append(name)
             continue
-        layout = read_layout(layer)
+        layout = read_projections(layer)
         if layout is None or layout.clip is None:
             raise ValueError(
                 f"QKClipCallback does not understand {type(layer).__name__} ({name}) in "

@@ -8,11 +8,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
 
-from muon_torch import Muon, flat
-from muon_torch.flat.schedulers import one_rate_key
+from muon_torch import Muon
+from muon_torch.groups.deepspeed import one_rate_key
 from muon_torch.hf.routing import with_splits
-from muon_torch.params.layers import clean_name
-from muon_torch.private import IGNORED_BY_DDP, is_local_expert
+from muon_torch.placement import stand_ins
+from muon_torch.private import IGNORED_BY_DDP, clean_name, is_local_expert
 
 
 def optimizer(
@@ -65,7 +65,7 @@ class MuonFactory:
             "adam_b1": args.adam_beta1,
             "adam_b2": args.adam_beta2,
             "adam_eps": args.adam_epsilon,
-            "no_decay": _undecayed(flat.unflattened(model)),
+            "no_decay": _undecayed(stand_ins.unflattened(model)),
             "process_group": _replica_group(model, args),
         }
         return Muon(model, **defaults | options)
@@ -110,6 +110,6 @@ def _replica_group(model: nn.Module, args: TrainingArguments) -> dist.ProcessGro
         state = args.distributed_state
         replicates = state is not None and state.distributed_type.value.startswith("MULTI_")
     has_own = getattr(model, IGNORED_BY_DDP, None) or any(
-        isinstance(x, DTensor) or is_local_expert(x) for x in model.parameters()
+        isinstance(x, DTensor) or is_local_expert(vars(x)) for x in model.parameters()
     )
     return dist.group.WORLD if replicates and not has_own else None

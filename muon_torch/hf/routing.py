@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from muon_core.routing import Router, Rules
-from muon_torch import Matrix, flat
-from muon_torch.params import declared
-from muon_torch.params.attention import attention_layers, read_layout
-from muon_torch.params.layers import clean_name
+from muon_torch import Matrix
+from muon_torch.describe import declared
+from muon_torch.describe.attention import attention_layers, read_projections
+from muon_torch.placement import stand_ins
+from muon_torch.private import clean_name
 
 Rule = str | Matrix
 
@@ -34,7 +35,7 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
     Raises:
         ValueError: If `per_head` is set and no attention layer has a known layout.
     """
-    model = flat.unflattened(model)
+    model = stand_ins.unflattened(model)
     found: dict[Tensor, Rule] = {}
     for module in model.modules():
         found.update({p: matrix or "adamw" for p, matrix in declared.experts(module)})
@@ -73,7 +74,7 @@ def _own_or_split(
 
 def _attention(model: nn.Module, per_head: bool) -> Iterator[tuple[nn.Module, Matrix]]:
     """Yields the attention projections that are split, into parts or into heads."""
-    layouts = {layer: read_layout(layer) for layer in attention_layers(model).values()}
+    layouts = {layer: read_projections(layer) for layer in attention_layers(model).values()}
     unknown = sorted({type(layer).__name__ for layer, layout in layouts.items() if not layout})
     problem = f"per_head=True, but the heads of {', '.join(unknown) or type(model).__name__}"
     remedy = "Give their projections rules of your own, such as Matrix(split=heads)."

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
-from muon_torch.params.batch import Batch, Update
-from muon_torch.params.shard import ParamShard
+from muon_torch.batch import Batch, Update
+from muon_torch.plan.member import Member
 from muon_torch.variants import hooks
 
 
 class Hooks(hooks.Hooks):
     """Masks the decay."""
 
-    def applies_to(self, shard: ParamShard) -> bool:
+    def applies_to(self, member: Member) -> bool:
         """Leaves out what does not decay, so that AdamW can use its fused kernel there."""
-        return shard.decay > 0
+        return member.route.decay and member.options.weight_decay * member.route.decay_scale > 0
 
     def after(self, batch: Batch, update: Update, sums: Sequence[torch.Tensor]) -> Update:
         """Lets a weight decay only where the direction has its sign."""

@@ -3,8 +3,8 @@
 import torch
 
 from muon_core.arithmetic import dion
-from muon_torch.params.batch import Batch
-from muon_torch.params.ops import ShardOps
+from muon_torch.batch import Batch
+from muon_torch.ops import ShardOps
 from muon_torch.variants import hooks
 
 

@@ -7,24 +7,26 @@ import torch
 
 from muon_core.routing import Route
 from muon_core.variants import Variant
-from muon_torch.params.batch import Batch, Update
-from muon_torch.params.layout import Grid, Layout
-from muon_torch.params.shard import ParamShard
+from muon_torch.batch import Batch, Operands, Update
+from muon_torch.plan.member import Member
+from muon_torch.ranks.grid import Grid
 
 
-class Model(NamedTuple):
+class Context(NamedTuple):
     """What a variant knows of the whole model.
 
     Attributes:
         routes: Each parameter's route, by name.
-        places: Each parameter's device, and the meshes that hold its shards or replicas, by name.
+        members: The parameters that this call of `step` is for, by name.
+        replicas: The ranks on which plain tensors are replicas.
         unknown_replicas: Whether other ranks might hold replicas that we were not told of.
         qk_clip: The attention layers to clip.
         strict: Whether a glob that matches nothing is an error.
     """
 
     routes: Mapping[str, Route]
-    places: Mapping[str, tuple[torch.device, tuple[Grid, ...]]]
+    members: Mapping[str, Member]
+    replicas: Grid | None
     unknown_replicas: bool
     qk_clip: Any
     strict: bool
@@ -43,22 +45,19 @@ class Hooks:
 
     always_updates: Collection[str] = ()
 
-    def __init__(self, variant: Variant, model: Model) -> None:
+    def __init__(self, variant: Variant, model: Context) -> None:
         self.variant, self.model = variant, model
 
-    def inspect(self, params: Sequence[tuple[Route, Layout, torch.Tensor]]) -> None:
-        """Runs before its first step, and raises if it cannot start from these local weights."""
+    def inspect(self, members: Sequence[Member]) -> None:
+        """Runs before its first step, and raises if it cannot start from these weights."""
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         """Raises a ValueError if the keywords that `step` was given are wrong."""
 
-    def begin(self, inputs: Mapping[str, Any]) -> None:
-        """Runs once on every rank, before the stages, with those keywords."""
+    def begin(self, operands: Operands, members: Sequence[Member]) -> None:
+        """Runs on every rank before the stages, with all parameters that step."""
 
-    def start(self, shards: Sequence[ParamShard]) -> None:
-        """Sees the shards that it is about to act on."""
-
-    def applies_to(self, shard: ParamShard) -> bool:
+    def applies_to(self, member: Member) -> bool:
         """Says whether the hooks below should see this parameter."""
         return True
 
@@ -97,5 +96,5 @@ class Hooks:
     def measure(self, batch: Batch, update: Update, momentum: Callable[[], torch.Tensor]) -> None:
         """Sees the update that is about to be made. `momentum` returns the values now stored."""
 
-    def end(self) -> None:
+    def end(self, operands: Operands) -> None:
         """Runs once after the stages, on every rank that has a shard of its parameters."""

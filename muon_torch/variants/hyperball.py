@@ -7,19 +7,18 @@ import torch
 import torch.distributed as dist
 
 from muon_core.arithmetic import hyperball
-from muon_core.routing import Route
 from muon_torch import private
-from muon_torch.params.batch import Batch, Update, cut
-from muon_torch.params.layout import Layout
+from muon_torch.batch import Batch, Update
+from muon_torch.plan.member import Member
 from muon_torch.variants import hooks
 
 
 class Hooks(hooks.Hooks):
     """Replaces scale and decay by a step along the sphere."""
 
-    def inspect(self, params: Sequence[tuple[Route, Layout, torch.Tensor]]) -> None:
+    def inspect(self, members: Sequence[Member]) -> None:
         """Raises for a matrix of zeros, once it has made all its reduces."""
-        names = [param[0].param.name for param in params if _has_matrix_of_zeros(*param)]
+        names = [member.name for member in members if _has_matrix_of_zeros(member)]
         if names:
             raise hyperball.starts_at_zero(names[0])
 
@@ -31,7 +30,7 @@ class Hooks(hooks.Hooks):
     def after(self, batch: Batch, update: Update, sums: Sequence[torch.Tensor]) -> Update:
         """Gives the direction the length of the weights, and the result their first norm."""
         gain = 1.0 if update.neuron_gain is None else update.neuron_gain
-        rate = batch.first.rate
+        rate = batch.rate
         rate = rate.reshape(()) if isinstance(rate, torch.Tensor) else rate
         sphere = hyperball.step(sums, batch.state["radius"], gain, rate, batch.view, torch)
         batch.state["radius"] = sphere.radius
@@ -39,13 +38,15 @@ class Hooks(hooks.Hooks):
         return update._replace(gain=1.0, neuron_gain=sphere.gain, decay=0.0, factor=factor)
 
 
-def _has_matrix_of_zeros(route: Route, layout: Layout, weights: torch.Tensor) -> bool:
+def _has_matrix_of_zeros(member: Member) -> bool:
+    weights, view = private.local(member.source.held).detach(), member.view
     if not private.has_values(weights):
         return False
-    view = route.matrix_view
-    alive = weights.new_zeros(view.neuron_shape, dtype=torch.int32)
-    if weights.numel():
-        cut(alive, layout.box()).copy_(weights.any(view.inputs, keepdim=True))
-    if layout.grid:
-        dist.all_reduce(alive, group=layout.grid.everyone.group)
+    alive = torch.zeros(view.neuron_shape, dtype=torch.int32, device=member.device)
+    for box in member.placement.ours:
+        rows = tuple(slice(None) if a in view.inputs else at for a, at in enumerate(box.slices))
+        ours = member.source.window(box, weights).of(weights).any(view.inputs, keepdim=True)
+        alive[rows] += ours.to(member.device)
+    if group := member.placement.peers().group:
+        dist.all_reduce(alive, group=group)
     return bool((view.matrix_sums(alive, torch) == 0).any())

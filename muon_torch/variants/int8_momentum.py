@@ -4,8 +4,8 @@ import torch
 
 from muon_core.arithmetic import rounding
 from muon_core.arithmetic.ops import powers
-from muon_torch.params.batch import Batch
-from muon_torch.params.ops import ShardOps
+from muon_torch.batch import Batch
+from muon_torch.ops import ShardOps
 from muon_torch.variants import hooks
 
 
@@ -22,5 +22,4 @@ class Hooks(hooks.Hooks):
         ops = ShardOps(batch)
         scales = powers(ops.whole_exponents(momentum, batch.view.inputs), momentum.dtype, ops)
         batch.state["momentum_scale"] = scales
-        threshold = ops.dither().reshape(-1, *[1] * (momentum.ndim - 1))
-        return rounding.to_int8(momentum, ops.local(scales), threshold, ops)
+        return rounding.to_int8(momentum, ops.local(scales), ops.dither(), ops)

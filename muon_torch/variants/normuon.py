@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from muon_torch.params.batch import Batch, Update
+from muon_torch.batch import Batch, Update
 from muon_torch.variants import hooks
 
 

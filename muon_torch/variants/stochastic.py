@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from muon_torch.params.batch import Batch, Update
+from muon_torch.batch import Batch, Update
 from muon_torch.variants import hooks
 
 
@@ -12,5 +12,5 @@ class Hooks(hooks.Hooks):
     """Has the last stage round at random."""
 
     def after(self, batch: Batch, update: Update, sums: Sequence[torch.Tensor]) -> Update:
-        """Gives each piece its random numbers."""
-        return update._replace(dice=batch.dice("weight"))
+        """Asks for it."""
+        return update._replace(at_random=True)

@@ -19,6 +19,7 @@ ALLOWED = {
     "muon_jax/migrations.py": JAX | {"flax", "orbax", "etils"},  # only for their checkpoints
     "muon_jax/": JAX | {"flax"},  # only when it is handed a Flax module
     "muon_torch/titan.py": TORCH | {"torchtitan"},
+    "muon_torch/megatron.py": TORCH | {"megatron"},
     "muon_torch/hf/": TORCH | {"transformers", "accelerate"},
     "muon_torch/backends/triton/": TORCH | {"triton", "muon_kernels"},
     "muon_kernels/": {"triton", "muon_kernels"},

@@ -5,6 +5,7 @@ import copy
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,10 +13,8 @@ from torch.distributed.tensor import DTensor, Partial
 
 from muon_core.options import DEFAULTS
 from muon_torch import Muon, devices
-from muon_torch.distributed import agreement
-from muon_torch.flat import FlatEngine
-from muon_torch.flat.binding import Binding as FlatBinding
-from muon_torch.params.layout import Peers
+from muon_torch.ranks import agreement
+from muon_torch.ranks.grid import Peers
 from tests.torch_twin.layouts import fsdp, transformer_trial
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import ADAMW, Trial, assert_identical, bag, gaussian, snapshot
@@ -38,7 +37,7 @@ def test_that_path_gives_the_oracles_update(options):
     model = bag(w=(6, 8), embed=(8, 6))
     model.embed.data = model.embed.data.mT.contiguous().mT  # The fused kernel cannot take this.
     trial = Trial(model, {"embed": ADAMW}, lr=torch.tensor(0.125), **options)
-    with mock.patch("muon_torch.adamw.adamw", side_effect=AssertionError):
+    with mock.patch("muon_torch.private.fused_adamw_", side_effect=AssertionError):
         trial.run()
 
 
@@ -55,7 +54,7 @@ def test_objects_are_gathered_on_the_parameters_device():
         seen.append(list(current))
         values[:] = [value] * len(values)
 
-    group = agreement.SyncGroup(Peers(None, (0, 1), (), 0), torch.device("cuda", 3), ())
+    group = agreement.SyncGroup(Peers(None, (0, 1), 0), torch.device("cuda", 3), ())
     with (
         mock.patch("torch.cuda.device", device),
         mock.patch.object(dist, "all_gather_object", gather),
@@ -161,24 +160,24 @@ def test_global_precision_settings_are_overridden_and_left_as_they_were():
 
 
 @pytest.mark.parametrize("has_gradient", [True, False])
-def test_a_flat_step_reads_its_flags_only_if_a_gradient_is_missing(has_gradient):
-    held = SimpleNamespace(grad=torch.ones(4) if has_gradient else None)
-    binding = SimpleNamespace(
-        members=[(SimpleNamespace(held=held, length=4), None, 0)],
-        _groups=[(SimpleNamespace(group=None), torch.device("meta"), [0])],
-    )
+def test_a_step_reads_its_flags_only_if_a_gradient_is_missing(has_gradient):
+    ours = agreement.Gradients(np.array([[has_gradient, 0, 1, 0, 0]]), np.array([not has_gradient]))
+    groups = [agreement.SyncGroup(Peers(None, (0, 1), 0), torch.device("meta"), [0])]
     with mock.patch.object(dist, "all_reduce") as all_reduce:
         if has_gradient:
-            assert FlatBinding.share_flags(binding, False) == (False, [0], [])
+            assert agreement.all_reduce_flags(groups, False, ours, False).having.tolist() == [True]
         else:
             with pytest.raises(NotImplementedError, match="meta"):  # It has no values to read.
-                FlatBinding.share_flags(binding, False)
+                agreement.all_reduce_flags(groups, False, ours, False)
     all_reduce.assert_called_once()
 
 
-def test_a_flat_error_is_raised_at_once_where_other_ranks_would_not_hear_of_it():
-    binding = mock.Mock(signature="agreed", is_always_heard=False)
-    request = mock.Mock(**{"settings.side_effect": ValueError("bad option")})
-    with pytest.raises(ValueError, match="bad option"):
-        FlatEngine()._agree(request, binding, ())
-    binding.share_flags.assert_not_called()
+def test_an_error_is_raised_at_once_where_other_ranks_would_not_hear_of_it():
+    trial = Trial(bag(w=(6, 8))).run(1)
+    group = agreement.SyncGroup(Peers(None, (0, 1), 0), torch.device("meta"), [0])
+    trial.optimizer._engine.bindings[()].sync_groups = [group]
+    trial.optimizer.param_groups[0]["momentum"] = 2.0
+    refused = pytest.raises(ValueError, match="momentum")
+    with mock.patch.object(dist, "all_reduce") as all_reduce, refused:
+        trial.optimizer.step()
+    all_reduce.assert_not_called()

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from benchmarks.torch_mesh_meter import Meter
 from muon_parity.oracle import as_float64, relative_error
-from muon_torch.distributed.clip import clip_grad_norm_
+from muon_torch import clip_grad_norm_
 from tests.torch_twin.layouts import Transformer, fsdp_over, layout, mesh, placed
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import Shards, assert_identical, bag, gaussian, local

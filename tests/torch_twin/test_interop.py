@@ -11,7 +11,7 @@ from torch import nn
 
 import muon_torch
 from muon_torch import interop
-from muon_torch.state import KEYS
+from muon_torch.state.slots import KEYS
 from tests.core import interop_sample as sample
 from tests.torch_twin.layouts import transformer_trial
 from tests.torch_twin.ranks import run_on_ranks

@@ -11,12 +11,9 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.torch_mesh_meter import Meter
-from muon_core.arithmetic.rounding import seed
 from muon_parity import rounding
 from muon_parity.oracle import Rule
-from muon_torch import Muon
-from muon_torch.params import ops
-from muon_torch.params.batch import Dice
+from muon_torch import Muon, ops
 from tests.torch_twin.layouts import ddp, fsdp, mesh, placed
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.test_mesh_checkpoints import load, training_state
@@ -184,7 +181,7 @@ def _chunks():
         lr=0.01,
         **options,
     )
-    with mock.patch("muon_torch.params.batch._CHUNK", 500):
+    with mock.patch("muon_torch.plan.chunks.CHUNK", 500):
         for _ in range(3):
             checked_step(trial)
         with Meter() as meter:
@@ -199,7 +196,7 @@ def test_a_large_table_is_stepped_a_few_rows_at_a_time():
 def test_qk_clip_finds_its_rows_in_such_a_run():
     trial = clipped_transformer("plain", layers=1, cautious_weight_decay=True)
     maxima = {"blocks.0.attn": torch.tensor([5.0, 1.0, 400.0, 3.0])}
-    with mock.patch("muon_torch.params.batch._CHUNK", 5):
+    with mock.patch("muon_torch.plan.chunks.CHUNK", 5):
         check_clipped_step(trial, maxima, maxima)
 
 
@@ -230,9 +227,10 @@ def test_rounding_a_block_at_a_time_changes_no_bit_and_bounds_the_copies(dtype):
     x = gaussian((2, 3, 5000))
     expected = rounding.at_random(x.numpy(), "weight", 7, dtype)
     out = torch.empty_like(x, dtype=getattr(torch, dtype))
-    dice = Dice(seed("weight"), torch.tensor(7.0), 0, x.stride())
+    plan = mock.Mock(indices=[(0, x.shape, x.stride())])
+    batch = mock.Mock(plan=plan, pieces=lambda _: [out], counters=lambda: [torch.tensor(7.0)])
     with mock.patch.object(ops, "_CPU_BLOCK", 700), Meter() as meter:
-        ops.store_at_random(out, x, dice)
+        ops.store_at_random(batch, "weight", [x])
     np.testing.assert_array_equal(out.double(), expected)
     assert 0 < meter.peak_bytes < 60 * 700
 
@@ -240,9 +238,9 @@ def test_rounding_a_block_at_a_time_changes_no_bit_and_bounds_the_copies(dtype):
 def test_float32_weights_meet_no_hook_and_keep_the_fused_adamw():
     trial = Trial(bag(w=(6, 12), bias=(6,)))
     with mock.patch("muon_torch.adamw.direction", side_effect=AssertionError):
-        assert trial.run(1).optimizer._engine.hooks == []
+        assert trial.run(1).optimizer._engine.bindings[()].hooks == []
         trial.model.w.data = trial.model.w.data.bfloat16()  # Nor do they beside a narrow one.
-        assert len(trial.advance(1).optimizer._engine.hooks) == 1
+        assert len(trial.advance(1).optimizer._engine.bindings[()].hooks) == 1
 
 
 def test_no_variant_makes_the_host_read_a_tensor():

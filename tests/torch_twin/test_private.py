@@ -21,7 +21,8 @@ from tests.torch_twin.trial import bag
 
 pytestmark = pytest.mark.oldest
 
-PRIVATE = "private.py", "flat/private.py"  # Torch's names, and those of FSDP1 and DeepSpeed.
+# Torch's names, and those of the libraries that shard plain tensors.
+PRIVATE = "private.py", *(f"placement/{name}.py" for name in ("fsdp1", "megatron", "zero"))
 
 
 def is_private(name):
@@ -57,6 +58,21 @@ def test_the_foreach_operations():
     private.foreach_mul_(x, two)
     private.foreach_lerp_(x, two, 0.5)
     assert x[0].tolist() == [9, 9]
+
+
+def test_the_fused_adamw_does_not_count_steps():
+    w, grad, mu, nu, step = ([torch.tensor(x)] for x in (1.0, 3.0, 0.0, 0.0, 1.0))
+    numbers = {"lr": 0.25, "beta1": 0.5, "beta2": 0.5, "weight_decay": 2.0, "eps": 0.0}
+    private.fused_adamw_(w, grad, mu, nu, [], step, amsgrad=False, maximize=False, **numbers)
+    assert [x.item() for x in w + mu + nu + step] == pytest.approx([0.25, 1.5, 4.5, 1.0])
+
+
+def test_the_guard_sees_all_but_values_and_addresses():
+    x = torch.ones(3, 3)
+    is_alike = private.guard([x])
+    assert is_alike(torch.zeros(3, 3))
+    others = x.double(), x.to("meta"), x[:2], x.mT, x.to_sparse(), nn.Parameter(x, False), 1
+    assert not any(map(is_alike, others))
 
 
 def test_modules_and_their_wrappers():
@@ -96,15 +112,24 @@ def test_the_cpu_says_whether_it_multiplies_halves(dtype):
 
 
 def _distributed_names():
-    world, count = mesh(shard=2, tp=2), private.process_group_count()
-    dist.new_group([0, 1, 2, 3])
-    assert private.process_group_count() == count + 1
+    world, rank = mesh(shard=2, tp=2), dist.get_rank()
+    if rank:  # Rank 0 never hears of it, and rank 1 is in one more group than the others.
+        if rank == 1:
+            private.new_group((1,))
+        gathered = [None] * 3
+        dist.all_gather_object(gathered, rank, private.new_group((3, 1, 2)))
+        assert gathered == [3, 1, 2]
     mine = torch.tensor([float(world.get_local_rank("tp"))])
     assert private.all_reduce(mine, "avg", world, 1).item() == 0.5
 
     twice, once = bag(w=(8, 4)), bag(w=(8, 4))
     fsdp_over(placed(world["tp"], Shard(0)), world["shard"])(twice)
     assert type(twice.w.placements[0]) is private.StridedShard
+    assert private.local(twice.w).is_set_to(twice.w.to_local()) and private.spec(mine) is None
+    assert private.spec(twice.w).placements == twice.w.placements and private.local(mine) is mine
+    shards, specs = private.shards([twice.w, mine])
+    assert shards[0] is private.local(twice.w) and shards[1] is mine
+    assert specs == [twice.w.device_mesh, None, twice.w.placements, None]
     placed(world["tp"], Shard(1))(once)
     _pre_dp_module_transform(once)
     assert private.spec_before_ddp(once.w).placements == (Shard(1),)

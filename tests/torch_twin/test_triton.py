@@ -7,6 +7,7 @@ import torch
 import muon_torch
 from muon_kernels import symmetric
 from muon_parity import oracle
+from muon_torch.backends.triton import launch
 from muon_torch.backends.triton.launch import check_supported
 from muon_torch.backends.triton.products import symmetric_product
 
@@ -36,13 +37,14 @@ def like(request):
 @pytest.fixture
 def products(monkeypatch):
     """The size of every product that reaches the kernel."""
-    sizes, choose_tiling = [], symmetric.choose_tiling
+    sizes, original = [], launch.launch
 
-    def record(size, dtype):
-        sizes.append(size)
-        return choose_tiling(size, dtype)
+    def record(kernel, programs, *arguments, **options):
+        if kernel is symmetric.kernel:
+            sizes.append(arguments[0].shape[1])
+        original(kernel, programs, *arguments, **options)
 
-    monkeypatch.setattr(symmetric, "choose_tiling", record)
+    monkeypatch.setattr(launch, "launch", record)
     return sizes
 
 

@@ -21,8 +21,9 @@ from muon_kernels import stages, symmetric
 from muon_parity import oracle
 from muon_parity.checks import HALF_LIMITS
 from muon_parity.oracle import relative_error
-from muon_torch import Attention, Muon, QKClip, compat, devices, first_use
+from muon_torch import Attention, Muon, QKClip, compat, devices
 from muon_torch.backends.triton import launch
+from muon_torch.engine import first_use
 from tests.torch_twin.layouts import fsdp
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.test_triton_step import FLOAT16, QUICK, launches, run_fused, trial_of
@@ -177,7 +178,7 @@ FAULTS = {
         {"grad_dtype": torch.bfloat16},
     ),
     "random bits": (
-        planted(stages.apply, lambda x: x["dice_strides"], dice_constants=(1, 0, 0)),
+        planted(stages.apply, lambda x: x["index_strides"], random_constants=(0, 1, 0, 0)),
         BFLOAT16,
         BFLOAT16 | {"stochastic_rounding": False},
     ),

@@ -18,7 +18,8 @@ MATRIX_INSTRUCTION = {
 }
 KERNELS = {"fill", "advance", "inverse_norms", "normalize", "kernel", "apply"}
 WIDE_STORE = r"st\.global[.\w]*\.(v4\.b32|v2\.b64|v8\.b32|v4\.b64)|global_store_dwordx4"
-WIDE_LOAD = r"ld\.global[.\w]*\.(v4\.b32|v2\.b64|v8\.b32|v4\.b64)|global_load_dwordx4"
+WIDE_LOAD = r"ld\.global[.\w]*\.(v4\.b32|v2\.b64|v8\.b32|v4\.b64)|(global|buffer)_load_dwordx4"
+NARROW = r"(ld|st)\.global[.\w]*\.b16|(global|buffer)_(load|store)_u?short"
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_every_kernel_compiles_to_the_instructions_that_make_it_fast(arch):
         assert not is_cuda or ("cp.async" in product and re.search(WIDE_STORE, product))
     for kernel in ("advance", "normalize", "apply"):
         for stage in code("llama", kernel):
-            assert re.search(WIDE_LOAD, stage), kernel
+            assert re.search(WIDE_LOAD, stage) and not re.search(NARROW, stage), kernel
             assert re.search(WIDE_STORE, stage) or not is_cuda, kernel
     if is_cuda:
         (float32,) = code("float32")

@@ -57,7 +57,7 @@ def trial_of(shapes, rules=None, shard=None, dtype=torch.float32, device="cpu", 
 def run_fused(trial, steps=2, tolerance=FLOAT16):
     with launches() as counts:
         trial.run(steps, tolerance)
-    assert set(counts) == FUSED
+    assert set(counts) | {"fill"} == FUSED  # A step writes addresses only if they have changed.
     return counts
 
 
@@ -224,14 +224,22 @@ def test_without_momentum_a_huge_gradient_leaves_no_trace(device):
         trial.check_step(tolerance=FLOAT16)
 
 
-@pytest.mark.parametrize("spoil", [lambda x: x.to("meta"), lambda x: x[:4], torch.Tensor.double])
+@pytest.mark.parametrize("spoil", [lambda x: x.to("meta"), lambda x: x[:4]])
 def test_state_that_was_replaced_never_reaches_a_kernel(spoil):
     trial = trial_of({"w": (8, 16)}, **QUICK).advance(1)
     state = trial.optimizer.state[trial.model.w]
     state["momentum_buffer"] = spoil(state["momentum_buffer"])
-    with launches() as counts, pytest.raises(ValueError, match="the momentum of 'w' is now"):
+    with launches() as counts, pytest.raises(ValueError, match=r"'w' .* momentum"):
         trial.optimizer.step()
     assert not counts
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.double, lambda x: x.mT.contiguous().mT])
+def test_state_in_another_type_or_layout_is_read_as_it_is(change):
+    trial = trial_of({"w": (8, 16)}, **QUICK).run(1, FLOAT16)
+    state = trial.optimizer.state[trial.model.w]
+    state["momentum_buffer"] = change(state["momentum_buffer"])
+    run_fused(trial, 1)
 
 
 def test_bfloat16_weights_and_momentum(device):

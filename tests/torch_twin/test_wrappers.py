@@ -3,7 +3,6 @@
 import copy
 import io
 import json
-import sys
 
 import pytest
 import torch
@@ -177,17 +176,15 @@ def test_a_loss_scale_leaves_the_gradients_of_frozen_parameters_too(other):
     assert len(optimizer.param_groups) == 2 and torch.equal(model.up.weight, Net().up.weight)
 
 
-def test_under_lightning_both_halves_answer_to_their_name_and_are_told_apart(monkeypatch):
-    assert [type(g["name"]) for g in Muon([{"params": Net(), "name": "a"}]).param_groups] == [
-        str
-    ] * 2
-    monkeypatch.setitem(sys.modules, "pytorch_lightning", sys)
+def test_both_halves_answer_to_their_name_and_are_told_apart():
     optimizer = Muon([{"params": Net(), "name": "body"}])
     optimizer.load_state_dict(saved := optimizer.state_dict())
     names = [group["name"] for group in optimizer.param_groups]
     assert [{"body": 1}[name] for name in names] == [1, 1]
     assert sorted(f"{name}" for name in set(names)) == ["body/adamw", "body/muon"]
     assert {type(group["name"]) for group in saved["param_groups"]} == {str}
+    torch.save(optimizer.param_groups, file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True)[1]["name"] == "body"
 
 
 def test_a_models_parameters_are_routed_alike_whatever_is_around_it():

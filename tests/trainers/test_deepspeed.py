@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import muon_torch
-from muon_torch.flat import private
+from muon_torch.placement import zero
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import FROZEN
 from tests.trainers import flat_trial as trial
@@ -153,12 +153,12 @@ def refuses(folder):
         return undo
 
     def shifted(engine):  # On one rank alone.
-        real = private.zero3_slices
+        real = zero.slices
 
         def slices(*args):
-            return [(x, s._replace(offset=max(0, s.offset - 1))) for x, s in real(*args)]
+            return [x._replace(offset=max(0, x.offset - 1)) for x in real(*args)]
 
-        return mock.patch.object(private, "zero3_slices", slices if dist.get_rank() == 1 else real)
+        return mock.patch.object(zero, "slices", slices if dist.get_rank() == 1 else real)
 
     assert_refused("copy of 'conv.weight' does not have the model's values", reloaded, stage=2)
     assert_refused("does not have the model's values", shifted, stage=3)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from muon_parity.oracle import relative_error
-from muon_torch.params.layers import clean_name
+from muon_torch.private import clean_name
 from tests.torch_twin.ranks import run_on_ranks
 from tests.trainers import flat_trial as trial
 from tests.trainers.zero_trial import load_deepspeed

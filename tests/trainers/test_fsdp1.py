@@ -14,7 +14,8 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import muon_torch
 from muon_parity.oracle import relative_error
-from muon_torch import Attention, QKClip, first_use, interop
+from muon_torch import Attention, QKClip, interop
+from muon_torch.engine import first_use
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import FROZEN, assert_identical, bag, gaussian, snapshot
 from tests.trainers import flat_trial as trial

@@ -1,34 +1,58 @@
-"""The whole step in the kernels of `muon_kernels`. A launch covers all slabs of a batch."""
+"""The whole step in the kernels of `muon_kernels`. A launch covers all slabs of a batch.
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+Its tables of offsets are made once for a plan. A step only brings the tensors' addresses.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from muon_core.arithmetic import rounding
-from muon_core.backends import PLAIN, TRITON, Backend
-from muon_core.errors import state_misfit
+from muon_core.distributed.wire import encoded_sizes
 from muon_core.grouping import positions_by
 from muon_core.newton_schulz.iteration import newton_schulz
 from muon_core.newton_schulz.plan import ns_plan
-from muon_core.routing import Route
 from muon_kernels import stages
 from muon_torch.backends.blocks import Blocks
-from muon_torch.backends.coverage import is_fused
-from muon_torch.backends.plain import Iterate, Plain, Received, Tensors
+from muon_torch.backends.plain import Plain
 from muon_torch.backends.triton import launch
 from muon_torch.backends.triton.launch import TYPES
 from muon_torch.backends.triton.products import KernelProducts, NormalizedProducts
-from muon_torch.devices import full_precision, platform
-from muon_torch.params.batch import Batch, Dice, Update, slab_box
-from muon_torch.params.layout import Box, extent
-from muon_torch.params.shard import ParamShard, Settings
+from muon_torch.batch import Batch, Pieces, Update
+from muon_torch.plan.member import GRAD, STEP, WEIGHT
+from muon_torch.plan.parcels import Parcels
 from muon_torch.variants import cautious
 
 _TILE = 4096  # The entries of one program.
 _WARPS = 8
+_RANDOM = rounding.seed(WEIGHT), rounding.GOLDEN, *rounding.MULTIPLIERS
+_PRODUCTS = NormalizedProducts(Blocks())
+
+# Where a kernel finds a piece: in the step's tensors under this slot, in one tensor, or nowhere.
+Operand = str | Pieces | None
+
+
+class _Launch(NamedTuple):
+    """Pieces that are alike in their shape, and in each operand's type and strides.
+
+    Attributes:
+        programs: How many tiles they have.
+        table: For each slab and operand, its tensor's position in the step and its offset.
+        sides: The rows and columns of each.
+        strides: Each operand's, and then those of the flat indices.
+        types: Each operand's.
+        is_aligned: Whether the offsets of the first three operands are multiples of 16 bytes.
+        positions: The step's tensors that those are in.
+    """
+
+    programs: int
+    table: torch.Tensor
+    sides: tuple[int, int]
+    strides: tuple[Any, ...]
+    types: tuple[Any, ...]
+    is_aligned: bool
+    positions: frozenset[int]
 
 
 class Triton(Plain):
@@ -45,217 +69,171 @@ class Triton(Plain):
             if launch.table(entries, device)[:size].tolist() != entries:
                 raise RuntimeError(f"A table of {size} addresses was written wrongly.")
 
-    def check_state(self, shard: ParamShard) -> None:
-        """Raises if the state was moved or replaced. The kernels would trust its address."""
-        device = torch.device("cpu") if shard.settings.options.offload_state else shard.param.device
-        place = device, shard.param.shape
-        for slot, dtypes in (("momentum", TYPES), ("master", (torch.float32,))):
-            x = shard.state.get(slot)
-            if x is not None and ((x.device, x.shape) != place or x.dtype not in dtypes):
-                found = f"{tuple(x.shape)} {x.dtype} on {x.device}"
-                raise state_misfit([f"the {slot} of {shard.route.param.name!r} is now {found}"])
-
     def products(self, blocks: Blocks) -> KernelProducts:
         """Returns the products that use the symmetric kernel."""
         return KernelProducts(blocks)
 
-    def for_param(self, weights: torch.Tensor, route: Route, settings: Settings) -> Backend:
-        """Returns the plain one for a parameter that its element-wise kernels do not cover."""
-        return TRITON if is_fused(weights, route, settings) else PLAIN
-
-    def local_buffer(self, batch: Batch, last: torch.Tensor | None) -> tuple[torch.Tensor, Tensors]:
-        """Returns a buffer for the encoded slabs, and the `places` in it."""
-        first = batch.first
-        dtype = getattr(torch, _ns_dtype(first))
-        shape = self.sent_shape(first, slab_box(first, batch.slabs), dtype)
-        if last is None or (last.shape, last.dtype) != (shape, dtype):
-            last = first.param.new_empty(shape, dtype=dtype)
-        return last, last.split([r.slabs for r in batch.ranges])
-
-    def sent_shape(self, shard: ParamShard, box: Box, dtype: torch.dtype) -> tuple[int, ...]:
-        """Returns the slabs, and the length of each one's encoded shard."""
-        slabs, rows, columns = extent(box)
-        return slabs, stages.encoded_sizes(rows, columns, _width(shard))[1]
-
-    def send(
-        self, batch: Batch, places: Tensors, advance: Callable[[Batch, Tensors], None]
-    ) -> None:
-        """Has `advance` write straight into the send buffer."""
-        advance(batch, places)
-
-    def receive(self, batch: Batch, received: Received) -> Any:
-        """Leaves the shards in the receive buffer, which `orthogonalize` reads."""
-        return received
-
-    def advance(self, batch: Batch, places: Tensors | None) -> None:
-        """Moves the momentum, and encodes what to orthogonalize into `places`."""
-        momenta = [piece.state["momentum"] for piece in batch.pieces]
-        grads = [_readable(p.grad, m) for p, m in zip(batch.pieces, momenta, strict=True)]
-        rows, columns = momenta[0].shape[-2:]
-        width = _width(batch.first)
-        for (grad, momentum, sent), _, table, tiles in _launches(batch, (grads, momenta, places)):
+    def advance(self, batch: Batch, out: Pieces | None) -> None:
+        """Moves the momentum, and encodes what to orthogonalize into `out`."""
+        options, width = batch.options, batch.plan.kind.width
+        operands = GRAD, batch.visiting.get("momentum", "momentum"), out
+        for x, sources, tiles in _launches(batch, operands):
             launch.launch(
                 stages.advance,
-                tiles.pop("programs"),
-                *(table, rows, columns, _strides(grad), _strides(momentum)),
-                stages.encoded_sizes(rows, columns, width)[0],
-                1 - batch.options.momentum,
-                *(TYPES[grad.dtype], TYPES[momentum.dtype], TYPES[sent.dtype] if places else None),
-                batch.options.nesterov,
+                x.programs,
+                *(x.table, *sources, *x.sides, *x.strides[:2]),
+                encoded_sizes(*x.sides, width)[0],
+                1 - options.momentum,
+                *(*x.types, options.nesterov),
                 **tiles,
             )
 
-    def orthogonalize(self, batch: Batch, slabs: Any, iterate: Iterate) -> torch.Tensor:
-        """Returns the stacked direction, in the type of the iteration."""
-        first, done = batch.first, []
-        iteration, device = first.settings.iteration, first.param.device
-        with full_precision(device):
-            for x in _normalized(batch, slabs):
-                tall = x.shape[1] > x.shape[2]
-                plan = ns_plan(*x.shape[1:], iteration, platform(device), first.route.param.dtype)
-                ops = NormalizedProducts(Blocks())
-                x = newton_schulz(x.mT if tall else x, None, iteration, plan, ops)
-                done.append(x.mT if tall else x)
-        return first.route.matrix_view.join(done, torch.cat)
+    def orthogonalize(
+        self, batch: Batch, parcels: Parcels, buffer: torch.Tensor, slabs: Any
+    ) -> torch.Tensor:
+        """Returns the stacked direction, in the type of the iteration.
+
+        `slabs` are the entries in the buffer, if each slab is in one parcel.
+        """
+        plan, view, member = batch.plan, batch.view, batch.first
+        if parcels not in plan.cache:
+            plan.cache[parcels] = _shards(batch, parcels)
+        table, boxes, largest, programs, tiles = plan.cache[parcels]
+        eps, done = max(batch.options.eps, torch.finfo(torch.float32).tiny), []
+        for part, (count, rows, columns) in zip(view.parts, view.matrices, strict=True):
+            inverses = torch.empty(count, dtype=torch.float64, device=buffer.device)
+            where = sum(view.split), *part
+            sizes: Any = *where, eps, plan.kind.width, 1024
+            launch.launch(stages.inverse_norms, count, table, buffer, inverses, boxes, *sizes)
+            in_place = slabs is not None and len(view.split) == 1
+            x = (
+                slabs
+                if in_place
+                else torch.empty(count, rows, columns, dtype=buffer.dtype, device=buffer.device)
+            )
+            sizes = x.stride()[:2], boxes, *largest, *where
+            launch.launch(stages.normalize, programs, table, buffer, inverses, x, *sizes, **tiles)
+            products = ns_plan(rows, columns, *member.products)
+            x = newton_schulz(
+                x.mT if rows > columns else x, None, member.iteration, products, _PRODUCTS
+            )
+            done.append(x.mT if rows > columns else x)
+        return view.join(done, torch.cat)
 
     def apply(self, batch: Batch, update: Update) -> None:
         """Changes the weights, reading each direction where it lies."""
-        gain, factor, rate = update.gain, update.factor, batch.first.rate
-        by_rows = [x for x in (gain, factor) if isinstance(x, torch.Tensor)]
-        # A parameter that only QK-Clip changes arrives in its own shape, which may be any.
-        has_slabs = not batch.as_stored or batch.first.route.matrix_view.order == (0, 1)
-        is_known = has_slabs and update.decay_mask in (None, cautious.agrees)
-        if not is_known or any(x.shape[-1] > 1 for x in by_rows):
+        gain, rate = update.gain, batch.rate
+        by_rows = [x if isinstance(x, torch.Tensor) else None for x in (gain, update.factor)]
+        is_known = update.decay_mask in (None, cautious.agrees)
+        if not is_known or [x for x in by_rows if x is not None and x.shape[-1] > 1]:
             super().apply(batch, update)
             return
-        weights = [piece.param for piece in batch.pieces]
-        masters = [piece.state.get("master") for piece in batch.pieces]
-        rows, columns = weights[0].shape[-2:]
-        gains, factors = (
-            batch.divide(x.float().expand(-1, rows, 1)) if isinstance(x, torch.Tensor) else None
-            for x in (gain, factor)
+        gains, factors = [None if x is None else batch.divide(x.float()) for x in by_rows]
+        master = batch.visiting.get(
+            "master", "master" if "master" in batch.first.positions else None
         )
-        on_device = isinstance(rate, torch.Tensor) and rate.device == weights[0].device
-        operands = update.directions, weights, masters, gains, *filter(None, [factors])
-        for (x, w, master, g, *f), dice, table, tiles in _launches(batch, operands, update.dice):
+        on_device = isinstance(rate, torch.Tensor) and rate.device == batch.first.home
+        operands = update.direction, WEIGHT, master, gains, factors
+        for x, sources, tiles in _launches(batch, operands, update.at_random):
             launch.launch(
                 stages.apply,
-                tiles.pop("programs"),
-                *(table, rows, columns, _strides(x), _strides(w)),
-                None if master is None else _strides(master),
-                g.stride(-2) if gains else None,
-                f[0].stride(-2) if factors else None,
-                *(dice, dice and (rounding.GOLDEN, *rounding.MULTIPLIERS)),
+                x.programs,
+                *(x.table, *sources, *x.sides, *x.strides[:3]),
+                *(gains and x.strides[3][0], factors and x.strides[4][0]),
+                *((x.strides[5], _RANDOM) if update.at_random else (None, None)),
                 1.0 if gains else float(gain),
                 *((rate, 0.0) if on_device else (None, float(rate))),
                 float(update.decay),
-                *(TYPES[x.dtype], TYPES[w.dtype], update.decay_mask is not None),
+                *(*x.types[:2], update.decay_mask is not None),
                 **tiles,
             )
 
 
 def _launches(
-    batch: Batch,
-    operands: Sequence[Sequence[torch.Tensor | None] | None],
-    dice: Sequence[Dice] | None = None,
-) -> Iterator[tuple[list[Any], tuple[int, ...] | None, torch.Tensor, dict[str, Any]]]:
-    """Yields what alike pieces share: sample operands, strides of the dice, a table and the tiles.
+    batch: Batch, operands: Sequence[Operand], counts: bool = False
+) -> list[tuple[_Launch, list[Any], dict[str, Any]]]:
+    """Returns each launch of a stage, with the tensor that each operand is found from.
 
-    There is one layout, unless the gradients or weights differ in type or strides.
+    There is one, unless the pieces differ in shape, or the gradients in type or strides.
     """
-    pieces = [[x[i] if x else None for x in operands] for i in range(len(batch.pieces))]
-    rows, columns = batch.pieces[0].param.shape[-2:]
-    width = _width(batch.first)
-    height = _TILE // width
-    layouts = (tuple(x is None or (x.dtype, _strides(x)) for x in piece) for piece in pieces)
-    keys = zip(
-        layouts, [x.strides[-2:] for x in dice] if dice else [None] * len(pieces), strict=True
-    )
-    for (_, strides), same in positions_by(keys).items() if rows * columns else ():
-        slabs: list[tuple[int, ...]] = []
-        for i in same:
-            count = batch.ranges[i].slabs
-            found = [[0] * count if x is None else launch.addresses(x, count) for x in pieces[i]]
-            slabs += zip(*found, *(_fields(dice[i], count) if dice else ()), strict=True)
-        table = launch.table([a for slab in slabs for a in slab], batch.first.param.device)
-        tiles = {
-            "programs": len(slabs) * triton.cdiv(rows, height) * triton.cdiv(columns, width),
-            # Further operands have at most one value for each row, and need no alignment.
-            "aligned": all(address % 16 == 0 for slab in slabs for address in slab[:3]),
-            "height": height,
-            "width": width,
-            "num_warps": _WARPS,
-        }
-        yield pieces[same[0]], strides, table, tiles
-
-
-def _fields(dice: Dice, slabs: int) -> list[list[int]]:
-    """Returns three columns of `apply`'s table."""
-    starts = [dice.start + slab * dice.strides[0] for slab in range(slabs)]
-    return [[dice.step.data_ptr()] * slabs, [dice.seed % 2**32] * slabs, starts]
-
-
-def _normalized(batch: Batch, slabs: torch.Tensor | Received) -> Iterator[torch.Tensor]:
-    """Yields the normalized matrices of each part, from a local buffer or from received shards."""
-    view, width = batch.first.route.matrix_view, _width(batch.first)
-    is_local = isinstance(slabs, torch.Tensor)
-    whole = slice(0, view.fan_out), slice(0, view.fan_in)
-    received: Any = [(whole, [slabs])] if is_local else slabs
-    received = [(box, pieces) for box, pieces in received if math.prod(extent(box))]
-    like = received[0][1][0]
-
-    fields, by_shard = [], []
-    for box, pieces in received:
-        (rows, columns), (top, left) = extent(box), (side.start for side in box)
-        fields.append((top, rows, left, columns, stages.encoded_sizes(rows, columns, width)[0]))
-        by_shard.append([a for piece in pieces for a in launch.addresses(piece, len(piece))])
-    entries = [x for row in (*fields, *zip(*by_shard, strict=True)) for x in row]
-    table = launch.table(entries, like.device)
-    _, heights, lefts, widths, _ = zip(*fields, strict=True)
-    tiles = triton.cdiv(max(heights), _TILE // width) * triton.cdiv(max(widths), width)
-
-    for part, (_, rows, columns) in zip(view.parts, view.matrices, strict=True):
-        count, where = batch.slabs * part.repeats, (sum(view.split), *part)
-        inverses = like.new_empty(count, dtype=torch.float64)
-        eps = max(batch.options.eps, torch.finfo(torch.float32).tiny)
-        launch.launch(
-            stages.inverse_norms, count, table, inverses, len(fields), *where, eps, width, 1024
+    cache, addresses = batch.plan.cache, launch.Addresses.of(batch.operands, batch.first.home)
+    # A plan keeps every list of windows, so its `id` stands for it.
+    key = *[(id(x.windows), x.tensor.dtype) if type(x) is Pieces else x for x in operands], counts
+    if key not in cache:
+        cache[key] = _planned(batch, operands, counts)
+    sources = [x.tensor if type(x) is Pieces else x and addresses.table for x in operands]
+    is_aligned = not [x for x in operands[:3] if type(x) is Pieces and x.tensor.data_ptr() % 16]
+    width = batch.plan.kind.width
+    tiles = {"height": _TILE // width, "width": width, "num_warps": _WARPS}
+    return [
+        (
+            x,
+            sources,
+            tiles | {"aligned": is_aligned and x.is_aligned and not x.positions & addresses.odd},
         )
-        if is_local and len(view.split) == 1:
-            x = like[:, : rows * columns].unflatten(1, (rows, columns))
+        for x in cache[key]
+    ]
+
+
+def _planned(batch: Batch, operands: Sequence[Operand], counts: bool) -> list[_Launch]:
+    """If it `counts`, each row of the table ends with the step counter and the first flat index."""
+    plan, tensors = batch.plan, batch.operands.tensors
+    columns: list[list[Any]] = []
+    for x in operands:
+        if isinstance(x, str):
+            columns.append([(at, w, tensors[at].dtype) for at, w in plan.stored(x, tensors)])
+        elif x is not None:
+            columns.append([(0, window, x.tensor.dtype) for window in x.windows])
         else:
-            x = like.new_empty(count, rows, columns)
-        launch.launch(
-            stages.normalize,
-            batch.slabs * len(fields) * tiles,
-            *(table, inverses, x, x.stride()[:2], len(fields), max(heights), max(widths), *where),
-            aligned=all(n % 8 == 0 for n in (*lefts, *widths)),
-            height=_TILE // width,
-            width=width,
-            num_warps=_WARPS,
+            columns.append([(0, None, None)] * len(plan.pieces))
+    if counts:
+        steps = (run.member.positions[STEP] for run, _ in plan.pieces)
+        columns.append([(at, x, None) for at, x in zip(steps, plan.indices, strict=True)])
+    pieces: list[Any] = [*zip(*columns, strict=True)]
+    keys = ((x[0][1].shape[1:], *((w and w.strides[1:], t) for _, w, t in x)) for x in pieces)
+
+    found, width = [], plan.kind.width
+    for (sides, *layouts), same in positions_by(keys).items():
+        slabs = [
+            [(at, w.offset + slab * w.strides[0] if w else 0, t) for at, w, t in pieces[i]]
+            for i in same
+            for slab in range(pieces[i][0][1].shape[0])
+        ]
+        table = launch.table([n for slab in slabs for x in slab for n in x[:2]], batch.first.home)
+        wide = [x for slab in slabs for x in slab[:3] if x[2]]  # The rest have one value a row.
+        found.append(
+            _Launch(
+                len(slabs) * _tiles(sides, width),
+                table,
+                sides,
+                tuple(strides for strides, _ in layouts),
+                tuple(TYPES.get(dtype) for _, dtype in layouts),
+                all(offset * dtype.itemsize % 16 == 0 for _, offset, dtype in wide),
+                frozenset(at for at, _, _ in wide),
+            )
         )
-        yield x
+    return found
 
 
-def _width(shard: ParamShard) -> int:
-    """Returns the width of a parameter's tiles, which is the same on every rank."""
-    view, layout = shard.route.matrix_view, shard.layout
-    if view.inputs < view.outputs:  # Stored as (in, out). A square tile reads well either way.
-        return 64
-    widest = layout.box((0,) * layout.grid.ranks.ndim if layout.grid else None)[view.inputs[0]]
-    return min(1024, max(16, triton.next_power_of_2(widest.stop)))
+def _shards(batch: Batch, parcels: Parcels) -> tuple[Any, ...]:
+    """Returns the owner's table, the boxes of a slab and their largest sides, and the tiles."""
+    boxes, width = len(parcels.each) // len(batch.plan.runs), batch.plan.kind.width
+    fields = [
+        (top, rows, left, columns, encoded_sizes(rows, columns, width)[0])
+        for (_, top, left), (_, (_, rows, columns), _), _ in parcels.each[:boxes]
+    ]
+    entries = [x for row in fields for x in row]
+    for first in range(0, len(parcels.windows), boxes):
+        windows = parcels.windows[first : first + boxes]
+        entries += (
+            x.offset + i * x.strides[0] for i in range(windows[0].shape[0]) for x in windows
+        )
+    _, heights, lefts, widths, _ = zip(*fields, strict=True)
+    largest, is_aligned = (max(heights), max(widths)), all(n % 8 == 0 for n in (*lefts, *widths))
+    tiles = {"aligned": is_aligned, "height": _TILE // width, "width": width, "num_warps": _WARPS}
+    programs = batch.plan.shape[0] * boxes * _tiles(largest, width)
+    return launch.table(entries, batch.first.home), boxes, largest, programs, tiles
 
 
-def _ns_dtype(shard: ParamShard) -> str:
-    return shard.settings.iteration.dtype_on(platform(shard.param.device), shard.route.param.dtype)
-
-
-def _strides(x: torch.Tensor) -> tuple[int, ...]:
-    return x.stride()[-2:]
-
-
-def _readable(grad: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Copies a gradient that the kernel cannot read, such as one of a tensor subclass."""
-    if type(grad) is torch.Tensor and grad.dtype in TYPES:
-        return grad
-    return torch.empty_like(like, dtype=torch.float32).copy_(grad)
+def _tiles(sides: tuple[int, int], width: int) -> int:
+    return -(-sides[0] // (_TILE // width)) * -(-sides[1] // width)

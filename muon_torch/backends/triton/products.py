@@ -1,5 +1,6 @@
 """The products of Newton-Schulz, with `muon_kernels.symmetric` for all but Q X."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -22,16 +23,16 @@ class KernelProducts(Products):
 
     def gram(self, x: Tensor) -> Tensor:
         """Returns x x^T."""
-        return symmetric_product(x, x) if _can_read(x) else super().gram(x)
+        return _product(x, x) if _can_read(x) else super().gram(x)
 
     def symmetric(
         self, a: Any, b: Tensor, alpha: float, beta: float, exactly: bool = False
     ) -> Tensor:
         """Returns alpha a b + beta a, always symmetric to the last bit."""
-        if isinstance(a, _Shifted):
-            return _symmetric_product(a.z, b, a.z, alpha, beta, alpha * a.shift, beta * a.shift)
+        if type(a) is _Shifted:
+            return _product(a.z, b, a.z, alpha, beta, alpha * a.shift, beta * a.shift)
         if _can_read(a):
-            return symmetric_product(a, b, a, alpha, beta)
+            return _product(a, b, a if beta else None, alpha, beta)
         return super().symmetric(a, b, alpha, beta, exactly)
 
     def add_identity(self, z: Tensor, a: float) -> Any:
@@ -69,39 +70,41 @@ def symmetric_product(
         alpha: The factor of the product.
         beta: The factor of `c`.
     """
-    return _symmetric_product(a, b, c if beta != 0 else None, alpha, beta, None, None)
+    c = c if beta != 0 else None
+    _check(a, b, c)
+    return _product(a, b, c, alpha, beta)
 
 
 def _can_read(x: Tensor) -> bool:
     return type(x) is Tensor and x.dtype in launch.TYPES
 
 
-def _symmetric_product(
+def _product(
     a: Tensor,
     b: Tensor,
-    c: Tensor | None,
-    alpha: float,
-    beta: float,
-    gamma: float | None,
-    delta: float | None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    gamma: float | None = None,
+    delta: float | None = None,
 ) -> Tensor:
-    out = _allocate_result(a, b, c)
     batch, size, inner = a.shape
-    tiling = symmetric.choose_tiling(size, a.dtype.itemsize)
+    out = torch.empty(batch, size, size, dtype=a.dtype, device=a.device)
+    tiles, options = _tiling(size, a.itemsize)
     strides = a.stride(), b.stride(), (0, 0, 0) if c is None else c.stride()
-    launch.launch(
-        symmetric.kernel,
-        batch * symmetric.tile_count(size, tiling),
-        *(a, b, c, out, *strides, size, inner, alpha, beta, gamma, delta),
-        dense=0,
-        by_columns=False,
-        **tiling._asdict(),
-    )
+    numbers = size, inner, alpha, beta, gamma, delta
+    launch.launch(symmetric.kernel, batch * tiles, a, b, c, out, *strides, *numbers, **options)
     return out
 
 
-def _allocate_result(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
-    """Checks the operands, since the kernel trusts them with raw pointers, and allocates."""
+@functools.cache
+def _tiling(size: int, itemsize: int) -> tuple[int, dict[str, Any]]:
+    tiling = symmetric.choose_tiling(size, itemsize)
+    return symmetric.tile_count(size, tiling), tiling._asdict() | {"dense": 0, "by_columns": False}
+
+
+def _check(a: Tensor, b: Tensor, c: Tensor | None) -> None:
+    """The kernel trusts its operands with raw pointers."""
     if a.ndim != 3:
         raise ValueError(f"a must have the shape (batch, n, k), not {tuple(a.shape)}.")
     result_shape = (a.shape[0], a.shape[1], a.shape[1])
@@ -111,4 +114,3 @@ def _allocate_result(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
                 f"{name} must be {shape} {a.dtype} on {a.device} to go with a, "
                 f"not {tuple(x.shape)} {x.dtype} on {x.device}."
             )
-    return a.new_empty(result_shape)

@@ -1,0 +1,220 @@
+"""What the stages of a step work on, and what they hand to the last one."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from muon_core.options import Options
+from muon_torch import private
+from muon_torch.placement.boxes import Window
+from muon_torch.plan.batches import BatchPlan
+from muon_torch.plan.member import GRAD, STEP, WEIGHT
+from muon_torch.ranks.ordering import Ordering
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    """All that is new in a step.
+
+    Attributes:
+        tensors: This rank's gradients, weights and state, at the members' `positions`.
+        options: Each group's options.
+        rates: Each group's learning rate.
+        inputs: The keywords of `step` that are for variants.
+        ordering: What starts every collective of the step.
+        cache: The plan's.
+        scratch: What one stage leaves for a later one.
+    """
+
+    tensors: list[torch.Tensor]
+    options: Sequence[Options]
+    rates: Sequence[float | torch.Tensor]
+    inputs: Mapping[str, Any]
+    ordering: Ordering
+    cache: dict[Any, Any]
+    scratch: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+class Pieces(NamedTuple):
+    """A window on one tensor for each piece of a batch."""
+
+    tensor: torch.Tensor
+    windows: Sequence[Window]
+
+    def views(self) -> list[torch.Tensor]:
+        """Returns the pieces."""
+        view, first = self.tensor.as_strided, self.tensor.storage_offset()
+        return [view(shape, strides, first + offset) for offset, shape, strides in self.windows]
+
+
+class Batch:
+    """A `BatchPlan` in one step.
+
+    A stage sees this rank's part of the slabs either as pieces, which share the memory of the
+    weights and the state, or as a copy that is stacked as (slabs, *outputs, *inputs).
+
+    Attributes:
+        plan: Where it lies.
+        operands: The step.
+        first: One of its parameters, whose options hold for all.
+        view: The matrices of the whole slabs, stacked.
+        options: The options of its group.
+        visiting: By slot, the copies on the device that stand for offloaded state.
+    """
+
+    def __init__(self, plan: BatchPlan, operands: Operands) -> None:
+        self.plan, self.operands, self.first, self.view = plan, operands, plan.first, plan.view
+        self.options = operands.options[plan.first.group]
+        self.visiting: dict[str, Pieces] = {}
+
+    @property
+    def sent(self) -> "Batch":
+        """The same slabs in the shape in which they travel."""
+        return self if self.plan.sent is self.plan else Batch(self.plan.sent, self.operands)
+
+    @property
+    def rate(self) -> float | torch.Tensor:
+        """The learning rate."""
+        rate, scale = self.operands.rates[self.first.group], self.first.route.lr_scale
+        return rate if scale == 1 else rate * scale
+
+    @property
+    def decay(self) -> float:
+        """The weight decay."""
+        route = self.first.route
+        return self.options.weight_decay * route.decay_scale if route.decay else 0.0
+
+    @property
+    def grad(self) -> torch.Tensor:
+        """The gradient, stacked."""
+        return self.stack(self.pieces(GRAD))
+
+    @property
+    def state(self) -> "StackedState":
+        """The state by slot, stacked. Reading makes a copy, and assigning writes one back."""
+        return StackedState(self)
+
+    def pieces(self, slot: str) -> list[torch.Tensor]:
+        """Returns each piece's weights, gradient, or array of state."""
+        if slot in self.visiting:
+            return self.visiting[slot].views()
+        tensors = self.operands.tensors
+        return [window.of(tensors[at]) for at, window in self.plan.stored(slot, tensors)]
+
+    def counters(self) -> list[torch.Tensor]:
+        """Returns each piece's step counter."""
+        return [self.operands.tensors[run.member.positions[STEP]] for run, _ in self.plan.pieces]
+
+    def weights(self) -> list[torch.Tensor]:
+        """Returns each piece's weights in the working type: themselves, a copy, or the masters.
+
+        Master weights are corrected wherever something else has changed the parameter.
+        """
+        weights, dtype = self.pieces(WEIGHT), self.first.dtype
+        if "master" not in self.first.positions:
+            return [w if w.dtype == dtype else w.to(dtype) for w in weights]
+        pairs = zip(self.pieces("master"), weights, strict=True)
+        return [x.copy_(x.where(x.to(w.dtype) == w, w)) for x, w in pairs]
+
+    def blank(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Returns a stacked tensor that has zeros wherever no piece lies."""
+        make = torch.empty if len(self.plan.tiling.tile.boxes) == 1 else torch.zeros
+        return make(self.plan.shape, dtype=dtype or self.first.dtype, device=self.first.home)
+
+    def stack(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Returns a stacked copy, in the working type, of one tensor for each piece."""
+        if len(self.plan.tiling.tile.boxes) == 1:
+            return torch.cat(list(pieces)).to(self.first.dtype)
+        stacked = self.blank()
+        copy(pieces, self.divide(stacked).views())
+        return stacked
+
+    def divide(self, stacked: torch.Tensor) -> Pieces:
+        """Undoes `stack` without a copy, for any tensor that broadcasts to a stacked one."""
+        stacked = stacked if stacked.shape == self.plan.shape else stacked.expand(self.plan.shape)
+        return Pieces(stacked, self.plan.stacked(stacked.stride()))
+
+    def local(self, whole: torch.Tensor) -> torch.Tensor:
+        """Returns our tiles of a tensor that broadcasts to the whole slabs."""
+        for axis, spans in enumerate(self.plan.tiling.tile.spans, start=1):
+            if whole.shape[axis] > 1:
+                parts = [whole.narrow(axis, a, b - a) for a, b in spans or [(0, 0)]]
+                whole = parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+        return whole
+
+    def collect(self, wholes: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Stacks our tiles of tensors that broadcast to whole parameters, given those by name."""
+        parts = []
+        for run in self.plan.runs:
+            whole = wholes[run.member.name]
+            parts.append(run.in_whole(whole.shape, whole.stride()).of(whole))
+        common = torch.broadcast_shapes(*(part.shape[1:] for part in parts))
+        stacked = torch.cat([part.expand(len(part), *common) for part in parts])
+        return self.local(stacked).to(self.first.dtype)
+
+
+class StackedState:
+    """A batch's state. A slot with one value for each neuron covers the whole slabs."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def __getitem__(self, slot: str) -> torch.Tensor:
+        if slot in self._batch.first.starts:
+            return torch.cat(self._neurons(slot))
+        return self._batch.stack(self._batch.pieces(slot))
+
+    def __setitem__(self, slot: str, stacked: torch.Tensor) -> None:
+        batch = self._batch
+        if slot in batch.first.starts:
+            copy(stacked.split(batch.plan.sizes), self._neurons(slot))
+        else:
+            copy(batch.divide(stacked).views(), batch.pieces(slot))
+
+    def _neurons(self, slot: str) -> list[torch.Tensor]:
+        tensors = self._batch.operands.tensors
+        return [window.of(tensors[at]) for at, window in self._batch.plan.neurons(slot)]
+
+
+class Update(NamedTuple):
+    """The step W = factor (W - rate (gain direction + decay mask W)), for one batch.
+
+    Attributes:
+        direction: The result of Newton-Schulz, or Adam's direction.
+        gain: A positive number, or a tensor that broadcasts to the stacked direction.
+        decay: The weight decay.
+        decay_mask: Says from a direction and its weights where decay acts; None is everywhere.
+        factor: A tensor that broadcasts to the stacked weights; None is 1.
+        neuron_gain: A further gain for each neuron of the whole slabs; None is 1. It is part of
+            `gain` once all variants have acted.
+        at_random: Whether new half-precision weights are rounded at random.
+    """
+
+    direction: Pieces
+    gain: float | torch.Tensor
+    decay: float
+    decay_mask: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    factor: torch.Tensor | None = None
+    neuron_gain: torch.Tensor | None = None
+    at_random: bool = False
+
+    def by_neuron(self, gain: torch.Tensor) -> "Update":
+        """Returns the update with each neuron of the whole slabs multiplied by its gain."""
+        return self._replace(
+            neuron_gain=gain if self.neuron_gain is None else gain * self.neuron_gain
+        )
+
+
+def copy(sources: Sequence[torch.Tensor], places: Sequence[torch.Tensor]) -> None:
+    """Copies many tensors, in as few kernels as their strides allow."""
+    if places:
+        private.foreach_copy_(list(places), list(sources))
+
+
+def as_matrices(batch: Batch, x: torch.Tensor) -> torch.Tensor:
+    """Merges the axes of a stacked tensor into (slabs, rows, columns), any of which may be none."""
+    cut = 1 + len(batch.view.outputs)
+    return x.reshape(len(x), math.prod(x.shape[1:cut]), math.prod(x.shape[cut:]))

@@ -1,0 +1,120 @@
+"""Brings what earlier releases stored into today's form. It runs only on load.
+
+Format versions 1 and 2 have no record of their routes. Their groups show each parameter's rule, and
+version 2 saved `skipped_steps` as a float if it routed the model otherwise than version 1.
+"""
+
+import collections
+import dataclasses
+import sys
+import types
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from muon_core.matrix import Matrix, View
+from muon_core.migrations import has_plain_rules
+from muon_core.routing import ADAMW, MUON, Facts, Route, Router, globs
+from muon_torch.checkpoint import record
+from muon_torch.describe.facts import MEGATRON
+from muon_torch.groups.keys import HalfName
+from muon_torch.groups.options import Group
+from muon_torch.groups.rates import SharedRate
+
+# Pickles of version 2 name these classes, in modules that no longer exist.
+_MOVED: dict[str, dict[str, Any]] = {
+    "muon_torch.checkpoints": {"Arrangement": collections.namedtuple("Unused", "groups routes")},
+    "muon_torch.params.keys": {"HalfName": HalfName},
+    "muon_torch.params.rates": {"SharedRate": SharedRate},
+}
+for _name, _classes in _MOVED.items():
+    vars(sys.modules.setdefault(_name, types.ModuleType(_name))).update(_classes)
+
+
+def group(saved: Group) -> Group:
+    """Returns a saved group, or an optimizer's defaults, with today's options."""
+    if saved.get("momentum_dtype") == "float16":  # Float32 holds that momentum exactly.
+        saved = saved | {"momentum_dtype": None}
+    if saved.get("use_muon") is False and "adam_eps" in saved:
+        saved = saved | {"eps": saved["adam_eps"]}
+    return saved
+
+
+def records(
+    saved: Sequence[Group], routes: Sequence[Sequence[Route]], router: Router
+) -> list[record.Record]:
+    """Returns the record that each group of version 1 or 2 would have had in this program."""
+    every = [route for routed in routes for route in routed]
+    is_marked = any(isinstance(x.get(record.KEY), float) for x in saved)
+    by_layers_alone = _had_rules(every, router) or not (is_marked or _was_refused(every, router))
+    if is_marked and router.rules:
+        _point_out_splits(every, router, by_layers_alone)
+    made = []
+    for old, routed in zip(saved, routes, strict=True):
+        then = [
+            _by_its_layer(x, router) if by_layers_alone or x.param.facts.layer == MEGATRON else x
+            for x in routed
+        ]
+        params = {route.param.name: record.Entry.of(route) for route in then}
+        made.append(record.Record(int(old.get(record.KEY, 0)), {}, params))
+    return made
+
+
+def pickled(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the attributes of an optimizer that was pickled with our own objects in it."""
+    added = {"_shared_rates": (), "_capturable": False, "_ungrouped": (), "_ns_dtype": None}
+    groups = [*map(group, fields["param_groups"])]
+    fields.pop("_former", None)
+    return added | fields | {"defaults": group(fields["defaults"]), "param_groups": groups}
+
+
+def _had_rules(routes: Sequence[Route], router: Router) -> bool:
+    """Says whether version 2 would have read this program's model as version 1 did."""
+    if not has_plain_rules(router):
+        has_groups = any(route.reason.startswith("use_muon") for route in routes)
+        return has_groups and not (router.rules or router.function)
+    exact = {globs.escape(route.param.name) for route in routes}
+    if dict(router.rules).keys() != exact:
+        return True
+    # These may be the `saved_rules` of a run that had none. Then they agree with the defaults.
+    try:
+        defaults = Router().route([route.param for route in routes])
+    except ValueError:
+        return True
+    return any(a.rule != b.rule for a, b in zip(routes, defaults, strict=True))
+
+
+def _point_out_splits(routes: Sequence[Route], router: Router, were_whole: bool) -> None:
+    """Version 2 split by its program's rules, and we can see only those of this one."""
+    unsure = [x for x in routes if _by_its_layer(x, router).view != x.view]
+    if unsure and has_plain_rules(router):
+        warnings.warn(
+            f"This checkpoint does not show whether {unsure[0].param.name!r} was split. It goes on "
+            f"{'whole' if were_whole else 'split'}, which is right if the run had these rules. "
+            "To be sure, give such weights a Matrix rule: Matrix() keeps them whole.",
+            stacklevel=2,
+        )
+
+
+def _was_refused(routes: Sequence[Route], router: Router) -> bool:
+    """Says whether version 1 could not route the model, so that nothing marks version 2."""
+    return any(
+        route.param.facts.looked_up
+        or (route.rule == MUON and route.param.layout is None and not _has_matrix(route, router))
+        for route in routes
+    )
+
+
+def _by_its_layer(route: Route, router: Router) -> Route:
+    """Returns a route as version 1 had it: with no default split, and no model's exemptions."""
+    param = route.param
+    if route.rule == MUON and param.layout and not _has_matrix(route, router):
+        route = dataclasses.replace(route, view=View.of(param.name, param.shape, param.layout))
+    if param.facts.undecayed and router.no_decay is None and not route.decay:
+        (plain,) = Router.of({"*": ADAMW}).route([dataclasses.replace(param, facts=Facts())])
+        route = dataclasses.replace(route, decay=plain.decay)
+    return route
+
+
+def _has_matrix(route: Route, router: Router) -> bool:
+    return isinstance(router.rule_for(route.param)[0], Matrix)

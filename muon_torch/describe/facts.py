@@ -1,0 +1,158 @@
+"""Gathers what a module's types and declarations say of each of its parameters."""
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from muon_core.matrix import Matrix
+from muon_core.routing import Facts, globs, layouts, names
+from muon_torch import private
+from muon_torch.describe import declared, layers
+from muon_torch.describe.attention import class_names
+from muon_torch.placement import dtensor, megatron
+
+Found = Iterator[tuple[Tensor, dict[str, Any]]]
+
+# Torch has no scanned layers.
+NO_FACTS = Facts(stacked=())
+MEGATRON = "Megatron's linear layer"
+
+
+def gather(model: nn.Module) -> dict[Tensor, Facts]:
+    """Returns the facts of each parameter. What the model declares overrules a layer's type."""
+    fields: dict[Tensor, dict[str, Any]] = collections.defaultdict(dict)
+    for source in _by_type, _by_experts, _by_projections, _by_declaration, _by_megatron:
+        for tensor, found in source(model):
+            fields[tensor] |= found
+    return {tensor: Facts(stacked=(), **found) for tensor, found in fields.items()}
+
+
+def _by_type(model: nn.Module) -> Found:
+    for name, tensor, module in layers.walk(model):
+        if tensor.ndim < 2:
+            continue
+        kind = type(module).__name__
+        is_weight = names.unparametrized(name).rpartition(".")[2] in layers.WEIGHTS
+        if is_weight and isinstance(module, layers.CONVOLUTIONS + layers.TRANSPOSED_CONVOLUTIONS):
+            yield tensor, _convolution(module, tensor)
+        elif is_weight and (found := _dense(module, dtensor.source_of(tensor).shape)):
+            yield tensor, found
+        elif re.search(r"Norm(\dd|32)?$", kind):
+            yield tensor, {"role": names.GAIN}
+        elif re.search("(Embedding|PositionBias)$", kind) and not isinstance(module, nn.Embedding):
+            yield tensor, {"role": names.TABLE}
+        elif tensor.ndim == 2 and re.search(r"Conv(olution|\dd)?$", kind):
+            yield tensor, {"role": names.TABLE}  # Of windows, which a matrix product never sees.
+
+
+def _convolution(module: Any, weight: Tensor) -> dict[str, Any]:
+    """Each group is a matrix of its own. Where there are several, the first axis holds them."""
+    if module.groups == 1:
+        return {"layer": layouts.CONVOLUTION}
+    if module.groups == module.in_channels:
+        return {"layer": layouts.CONVOLUTION, "role": names.DEPTHWISE}
+    found = {"layer": layouts.GROUPED, "split": Matrix(split=module.groups)}
+    return found | {"layout": Matrix(tuple(range(1, weight.ndim)), 0)}
+
+
+def _dense(module: nn.Module, shape: tuple[int, ...]) -> dict[str, Any] | None:
+    """Reads any layer that tells its sizes. Axes before those of the matrix are a batch."""
+    kind, last = type(module).__name__, len(shape) - 1
+    sizes = tuple(
+        getattr(module, f"{side}_features", None) or getattr(module, f"{side}put_size", None)
+        for side in ("out", "in")
+    )
+    if last == 1 and (isinstance(module, nn.Linear) or "Conv1D" in class_names(module)):
+        groups = getattr(module, "n_groups", None)
+        return {"layer": kind, "split": Matrix(split=groups) if type(groups) is int else None}
+    if shape[-2:] == sizes:
+        return {"layer": kind, "layout": Matrix(last, last - 1)}
+    return {"layer": kind, "layout": Matrix(last - 1, last)} if shape[-2:] == sizes[::-1] else None
+
+
+def _by_experts(model: nn.Module) -> Found:
+    for module in model.modules():
+        for tensor, matrix in declared.experts(module):
+            if matrix is None:
+                yield tensor, {"role": names.BIAS}
+                continue
+            layout = None if matrix.inputs is None else Matrix(matrix.inputs, matrix.outputs)
+            split = Matrix(split=matrix.split, interleave=matrix.interleave)
+            yield tensor, {"layer": layouts.EXPERTS, "layout": layout, "split": split}
+
+
+def _by_projections(model: nn.Module) -> Found:
+    for projection, split in (*declared.gated_projections(model), *declared.fused_attention(model)):
+        yield from ((weight, {"split": split}) for weight in declared.split_weights(projection))
+
+
+def _by_declaration(model: nn.Module) -> Found:
+    # Only in Transformers is a block named "Embeddings" sure to be the model's input.
+    is_pretrained = any(map(declared.is_pretrained, model.modules()))
+    outer = [x for x in declared.outer_layers(model) if is_pretrained or x[1] != names.EMBEDDING]
+    for module in model.modules():
+        for method in "get_classifier", "get_output_embeddings":
+            heads = declared.answer(module, method)
+            heads = heads if isinstance(heads, list | tuple) else [heads]
+            outer += [(head, names.HEAD) for head in heads if isinstance(head, nn.Module)]
+        if exempt := declared.answer(module, "no_weight_decay"):
+            yield from _undecayed(module, [x for name in exempt for x in (name, f"{name}.*")])
+        if declared.is_pretrained(module):
+            outer += [(head, names.HEAD) for head in _over_the_vocabulary(module)]
+    for module, role in outer:
+        yield from ((tensor, {"role": role}) for tensor in module.parameters() if tensor.ndim > 1)
+
+
+def _by_megatron(model: nn.Module) -> Found:
+    """A fused QKV has blocks of (q, k, v) for each query group, or (q, gate, k, v) if gated."""
+    for module in model.modules():
+        kind, splits = megatron.kinds(module), {}
+        if megatron.is_gated(module):
+            splits["linear_fc1"] = Matrix(split=2)
+        if " SelfAttention " in kind:
+            config: Any = module.config
+            key = config.kv_channels
+            query = key * config.num_attention_heads // config.num_query_groups
+            blocks = (query,) * (1 + config.attention_output_gate) + (key, key)
+            splits["linear_qkv"] = Matrix(split=blocks, interleave=config.num_query_groups)
+        if " CrossAttention " in kind:
+            config = module.config
+            splits["linear_kv"] = Matrix(split=2, interleave=config.num_query_groups)
+        for name, split in splits.items():
+            weights = getattr(module, name, nn.Identity()).parameters(recurse=False)
+            yield from ((x, {"split": split}) for x in weights if x.ndim == 2)
+        for weight in (x for x in module.parameters(recurse=False) if x.ndim == 2):
+            if " VocabParallelEmbedding " in kind:
+                yield weight, {"role": names.EMBEDDING}
+            elif getattr(weight, "is_embedding_or_output_parameter", False):
+                yield weight, {"role": names.HEAD}
+            elif "Linear " in kind:
+                yield weight, {"layer": MEGATRON, "layout": Matrix(1, 0)}
+
+
+def _over_the_vocabulary(model: Any) -> Iterator[nn.Module]:
+    """Yields the dense layers that have an output for each token, and feed no block.
+
+    A vocabulary may be padded, or have a few tokens that are never predicted.
+    """
+    configs = [x for x in (model.config, *vars(model.config).values()) if hasattr(x, "to_dict")]
+    tokens = [x for config in configs if type(x := vars(config).get("vocab_size")) is int]
+    dense = [x for x in model.named_modules() if isinstance(x[1], nn.Linear)] if tokens else []
+    in_blocks = {module for name, module in dense if re.search(r"\.\d+\.", name)}
+    read = {module.in_features for module in in_blocks}
+    for _, module in dense:
+        is_open = module not in in_blocks and module.out_features not in read
+        if is_open and any(abs(module.out_features - count) < count / 500 for count in tokens):
+            yield module
+
+
+def _undecayed(model: nn.Module, exempt: list[str]) -> Found:
+    """What a model exempts from decay is a table, unless it is the weight of a layer."""
+    index = globs.Globs(exempt)
+    for name, tensor, module in layers.walk(private.uncompiled(model)):
+        if index.first([name]) is not None:
+            is_layer = isinstance(module, (nn.Linear, *layers.CONVOLUTIONS)) or tensor.ndim < 2
+            yield tensor, {"undecayed": True} | ({} if is_layer else {"role": names.TABLE})

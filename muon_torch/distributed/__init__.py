@@ -1,1 +1,0 @@
-"""All that ranks say to each other: agreement, the exchange, and gradient clipping."""

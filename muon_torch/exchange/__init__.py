@@ -1,0 +1,1 @@
+"""What travels between the ranks in a step, and in which form."""

@@ -1,0 +1,1 @@
+"""Parameter groups: their routes and options, and what trainers do to them."""

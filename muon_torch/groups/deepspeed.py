@@ -1,0 +1,92 @@
+"""The DeepSpeed engine that wraps the optimizer, and what in its configuration cannot work."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from muon_core.options import Options
+from muon_torch import private
+from muon_torch.placement import zero
+
+# The schedulers that set rates and do not scale them, each with the key of its highest rate.
+_PEAKS = {
+    "WarmupLR": "warmup_max_lr",
+    "WarmupDecayLR": "warmup_max_lr",
+    "OneCycle": "cycle_max_lr",
+    "LRRangeTest": "lr_range_test_min_lr",
+    "OneCycleLR": "max_lr",
+    "CyclicLR": "max_lr",
+}
+
+
+class Caller(NamedTuple):
+    """A DeepSpeed engine, and whether it is still being built."""
+
+    engine: Any
+    is_starting: bool
+
+
+def caller() -> Caller | None:
+    """Finds the engine on the call stack, since it gives the optimizer no reference to itself."""
+    frame = inspect.currentframe() if "deepspeed" in sys.modules else None
+    found = None
+    while frame is not None:
+        is_engines = frame.f_globals.get("__name__") == "deepspeed.runtime.engine"
+        if is_engines and (engine := frame.f_locals.get("self")) is not None:
+            found = Caller(engine, frame.f_code.co_name == "__init__")
+        frame = frame.f_back
+    return found
+
+
+def one_rate_key(section: Any) -> str | None:
+    """Returns the key by which a `scheduler` section gives all groups one rate, if it does."""
+    if not section or (key := _PEAKS.get(section.get("type"))) is None:
+        return None
+    peak = (section.get("params") or {}).get(key)
+    keeps_rates = peak is None and section["type"] == "WarmupLR"
+    return None if keeps_rates or isinstance(peak, list | tuple) else key
+
+
+def check(engine: Any, options: Sequence[Options], rates: list[float], shares_rate: bool) -> None:
+    """Raises if the engine would not give the update that these options and first rates ask for."""
+    with private.reading(*zero.VERSION):
+        section = {"type": engine.scheduler_name(), "params": engine.scheduler_params()}
+        key = None if engine.client_lr_scheduler else one_rate_key(section)
+        stage, offload = engine.zero_optimization_stage(), engine.zero_offload_optimizer()
+        is_partial, is_elastic = (
+            engine.zero_partial_offload() != 1,
+            engine.zero_elastic_checkpoint(),
+        )
+    if key and len(set(rates)) > 1:
+        raise ValueError(
+            f"Muon's groups have the rates {rates}, and the {section['type']} in DeepSpeed's "
+            f'"scheduler" section gives all of them one. Set "{key}": {rates} there, or remove the '
+            "section and use a scheduler that scales each rate, such as LambdaLR."
+        )
+    if stage == 3 and offload and offload.device == "nvme":
+        raise ValueError(
+            "With offload_optimizer on NVMe, DeepSpeed moves the state to files by the layout of "
+            "Adam's, which Muon's does not have. Set its device to 'cpu'."
+        )
+    if stage == 3 and offload and is_partial:
+        raise ValueError(
+            "With a ratio under 1 in offload_optimizer, DeepSpeed trains some of the matrices with "
+            "an AdamW of its own. Set the ratio to 1."
+        )
+    if stage and any(x.skip_nonfinite for x in options):
+        raise ValueError(
+            "skip_nonfinite must see all gradients first, and ZeRO steps one group at a time. "
+            "Leave it to DeepSpeed, which under bf16 needs check_grad_overflow."
+        )
+    if stage and shares_rate:
+        raise ValueError(
+            "A tensor as lr is copied to two groups at once, and ZeRO steps one group at a time. "
+            "Give a number."
+        )
+    by_neuron = [v.keyword for x in options for v in x.variants() if v.neuron_slots]
+    if stage and is_elastic and by_neuron:
+        raise ValueError(
+            f"{by_neuron[0]} keeps a number for each neuron, and with elastic_checkpoint DeepSpeed "
+            "saves the state without asking Muon. Turn it off: universal checkpoints replace it."
+        )

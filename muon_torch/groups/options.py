@@ -1,0 +1,67 @@
+"""Reads the options of a parameter group."""
+
+import functools
+from typing import Any
+
+import torch
+
+from muon_core.errors import unknown_option
+from muon_core.options import DEFAULTS, NUMBERS, OPTION_NAMES, Options, check_number
+
+Group = dict[str, Any]
+
+# These are for a whole optimizer. A checkpoint leaves them out, so a resumed run may change them.
+UNGROUPED = ("adam_dtype", "wire_dtype", "stochastic_rounding", "offload_state", "diagnostics")
+NOT_FOR_GROUPS = "{} cannot differ from group to group. Pass it to Muon itself."
+
+_validated = functools.lru_cache(maxsize=256, typed=True)(Options)
+
+
+def options(group: Group) -> Options:
+    """Returns a group's options as they stand now, validated."""
+    found = {name: group[name] for name in OPTION_NAMES if name in group}
+    for name in NUMBERS:
+        if isinstance(found.get(name), torch.Tensor):
+            found[name] = found[name].tolist()
+    if "weight_decay" in found:
+        found["weight_decay"] = scheduled(found["weight_decay"])
+    try:
+        return _validated(**found)
+    except TypeError:  # A list of coefficients cannot be hashed.
+        return Options(**found)
+
+
+def scheduled(value: Any) -> Any:
+    """Returns a rate or a decay, taking for zero what a schedule has rounded to just below it."""
+    return 0.0 if isinstance(value, float) and -1e-12 < value < 0 else value
+
+
+def check_unused_keys(group: Group, defaults: Group, ungrouped: Group) -> None:
+    """Raises for a key that was put into a group later, and that would silently do nothing."""
+    for key, instead in (
+        ("adam_lr", "lr"),
+        ("adam_weight_decay", "weight_decay"),
+        ("betas", "adam_b1"),
+    ):
+        # `ZeroRedundancyOptimizer` copies the constructor's keywords into every group.
+        if key in group and group[key] != defaults.get(key):
+            raise ValueError(
+                f"{key}={group[key]!r} has no effect in param_groups. Delete it, and set {instead} "
+                "in the group that has use_muon=False."
+            )
+    for key in filter(group.get, ("amsgrad", "maximize")):
+        raise ValueError(unknown_option(key, group[key], ()))
+    for key in group.keys() & UNGROUPED:
+        if group[key] != ungrouped.get(key, getattr(DEFAULTS, key)):
+            raise ValueError(NOT_FOR_GROUPS.format(key))
+
+
+def plain(keywords: Group) -> Group:
+    """Validates options and rates, and returns them as data that `weights_only=True` can load."""
+    rates = {name: keywords[name] for name in ("lr", "adam_lr")}
+    for name, rate in rates.items():
+        if torch.is_tensor(rate):
+            check_number(name, check_number(name, rate).item())
+        elif name == "lr" or rate is not None:
+            rates[name] = check_number(name, rate)
+    return options(keywords).stored() | rates

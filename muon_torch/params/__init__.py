@@ -1,1 +1,0 @@
-"""What each parameter is, and where it lies."""
