@@ -1,10 +1,11 @@
-"""NorMuon (arXiv 2510.05491): evens out the output neurons, keeping each matrix's norm."""
+"""NorMuon's hooks. Its arithmetic is in the core."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from muon_core.arithmetic import normuon
 from muon_torch.batch import Batch, Update
 from muon_torch.variants import hooks
 
@@ -20,11 +21,6 @@ class Hooks(hooks.Hooks):
         """Moves the mean squares, and gives each neuron its gain."""
         (squares,), view, options = sums, batch.view, batch.options
         old = batch.state["normuon"]
-        mean_square = old.lerp(squares / view.fan_in, 1 - options.normuon_b2)
-        if options.dion_fraction:  # Dion3: a neuron that was not chosen keeps its mean square.
-            mean_square = old.where(squares == 0, mean_square)
-        batch.state["normuon"] = mean_square
-        gain = 1 / (mean_square.sqrt() + options.normuon_eps)
-        before, after = (view.matrix_sums(x, torch) for x in (squares, squares * gain * gain))
-        gain *= (before / after.clamp(min=torch.finfo(gain.dtype).tiny)).sqrt()
-        return update.by_neuron(gain)
+        moved = old.lerp(squares / view.fan_in, 1 - options.normuon_b2)
+        new = batch.state["normuon"] = normuon.mean_square(old, moved, squares, options, torch)
+        return update.by_neuron(normuon.gain(new, squares, options.normuon_eps, view, torch))
