@@ -13,7 +13,7 @@ from muon_core.errors import bad_value, nearest
 from muon_core.matrix import Matrix, View
 from muon_core.options import check_count, check_flag
 from muon_core.routing import FROZEN, Route, globs, names
-from muon_core.routing.model import ancestors
+from muon_core.routing.module_tree import ancestors
 
 MaxLogits = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 

@@ -5,8 +5,8 @@ from muon_core.qk_clip import Attention, QKClip
 from muon_jax.api import _unpickle as _unpickle
 from muon_jax.api import explain, muon, orthogonalize, scale_by_muon
 from muon_jax.attention import max_attention_logits
-from muon_jax.figures import diagnostics
 from muon_jax.migrations import saved_rules
+from muon_jax.read_diagnostics import diagnostics
 from muon_jax.state import ExtendedMuonState, MuonState
 
 __all__ = [

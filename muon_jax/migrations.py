@@ -12,7 +12,7 @@ import optax
 from muon_core import migrations
 from muon_core.interop.record import JAX
 from muon_core.routing import ADAMW, FROZEN, MUON, Param, Route, Router
-from muon_core.routing.records import Reading
+from muon_core.routing.records import Conclusion
 from muon_core.routing.rules import Rule
 from muon_jax.params import tree
 from muon_jax.params.rules import from_tree
@@ -78,11 +78,11 @@ def pickled_router(router: Router) -> Router:
 class WholeMatrices(Router):
     """Reads a matrix by its layer alone, as version 1 did, and version 2 beside any rule."""
 
-    def decide(self, param: Param, reading: Reading, use_muon: bool | None) -> Route:
+    def decide(self, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
         """Routes one parameter."""
         if param.layout and len(param.shape) == 2:
-            reading = dataclasses.replace(reading, layout=param.layout, split=None)
-        return super().decide(param, reading, use_muon)
+            conclusion = dataclasses.replace(conclusion, layout=param.layout, split=None)
+        return super().decide(param, conclusion, use_muon)
 
 
 def _is_state(node: Any) -> bool:

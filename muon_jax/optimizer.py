@@ -13,7 +13,7 @@ import optax
 from muon_core.options import Options, working_dtype
 from muon_core.qk_clip import QKClip, find_layers
 from muon_core.routing import FROZEN, MUON, Route, Router, evidence, warning_for
-from muon_jax import first_use, migrations, neighbours, scalars, state, step, variants
+from muon_jax import chain_checks, first_use, migrations, scalars, state, step, variants
 from muon_jax.params import tree
 from muon_jax.params.facts import Memory
 from muon_jax.params.layout import Layout, max_over
@@ -21,7 +21,7 @@ from muon_jax.params.resolve import Resolved, resolve_params
 from muon_jax.params.shard import ParamShard
 from muon_jax.params.shardings import HIDDEN_SPECS, Shardings
 from muon_jax.state import Slots, State
-from muon_jax.variants.hooks import Hooks, Model
+from muon_jax.variants.hooks import Context, Hooks
 
 Arrays = Mapping[str, jax.Array]
 
@@ -98,7 +98,7 @@ class Optimizer:
         for hooks in enabled:
             hooks.begin(inputs)
         if self.clip is None:
-            neighbours.check_unused_maxima(inputs.get("max_logits"), updates, self._warn_once)
+            chain_checks.check_unused_maxima(inputs.get("max_logits"), updates, self._warn_once)
 
         rates = {k: scalars.rate_at(r, opt_state.count) for k, r in (self.rates or {}).items()}
         shards, count = {}, optax.safe_increment(opt_state.count)
@@ -114,7 +114,7 @@ class Optimizer:
                 grad = layout.constrain(jnp.asarray(grad, working_dtype(route.param.dtype)))
                 arrays = weights.get(name), grad, dict(old[name]), _rate(rates, route), count
                 shards[name] = ParamShard(route, layout, self.options, *arrays)
-        later = neighbours.check_followers(_final_updates(shards, enabled), self._warn_once)
+        later = chain_checks.check_followers(_final_updates(shards, enabled), self._warn_once)
         for name, factor in later.items():
             shards[name].later_factor = factor
         matrices = ((x.view, x.grad.dtype.name) for x in shards.values() if x.route.rule == MUON)
@@ -161,15 +161,15 @@ class Optimizer:
         self.router.check_globs(dict.fromkeys([*tree.leaves(model), *paths]))
         axis, is_whole = self.router.scan_axis, not (tree.masked(model) or self.router.rules)
         if axis is not None and self.router.strict and is_whole:
-            readings = evidence.read([route.param for route in routes.values()], (), axis)
-            if not any(axis in reading.stacked for reading in readings):
+            conclusions = evidence.read([route.param for route in routes.values()], (), axis)
+            if not any(axis in conclusion.stacked for conclusion in conclusions):
                 raise ValueError(
                     f"scan_axis={axis} fits nothing: no module's parameters all have the same "
                     "length on that axis. Name the axis that holds the layers, or leave it out."
                 )
 
     def _hooks(self, routes: Mapping[str, Route], layouts: Mapping[str, Layout]) -> list[Hooks]:
-        model = Model(routes, layouts, self.clip)
+        model = Context(routes, layouts, self.clip)
         return variants.load(self.options.variants(qk_clip=self.clip), model)
 
     def _warn_once(self, message: str) -> None:

@@ -8,7 +8,7 @@ from muon_core import coefficients
 from muon_core.matrix import Matrix, View
 from muon_core.options import Options
 from muon_core.routing import ADAMW, FROZEN, MUON, Route, Router, names
-from muon_core.routing.model import Model
+from muon_core.routing.module_tree import ModuleTree
 from muon_core.variants import VARIANTS
 
 JAX, TORCH = "jax", "torch"
@@ -127,7 +127,7 @@ def refusal(heading: str, problems: Iterable[str], remedy: str) -> ValueError:
 def _layer(route: Route, router: Router) -> str:
     param = route.param
     leaf = param.name.rpartition(".")[2]
-    role = param.role or names.role(param.name, Model({param.name: param.shape}))
+    role = param.role or names.role(param.name, ModuleTree({param.name: param.shape}))
     if param.role or leaf == "embedding" or len(param.shape) < 2:
         return PLAIN
     if param.layer == "convolution":

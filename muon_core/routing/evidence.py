@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from muon_core.matrix import Matrix, sides
 from muon_core.routing import names, stacks
 from muon_core.routing.heads import Heads
-from muon_core.routing.layouts import Layout, Layouts
-from muon_core.routing.model import Model, Shape
-from muon_core.routing.records import Param, Reading
+from muon_core.routing.layouts import LayerLayout, Layouts
+from muon_core.routing.module_tree import ModuleTree, Shape
+from muon_core.routing.records import Conclusion, Param
 from muon_core.routing.roles import Roles
 
 
 def read(
     params: Sequence[Param], masked: Iterable[str] = (), scan_axis: int | None = None
-) -> list[Reading]:
+) -> list[Conclusion]:
     """Returns what the evidence says of each parameter.
 
     Args:
@@ -24,31 +24,31 @@ def read(
         scan_axis: The keyword of that name.
     """
     named = dict(zip(_unique_paths(params), params, strict=True))
-    whole = Model({name: param.shape for name, param in named.items()}, masked)
+    whole = ModuleTree({name: param.shape for name, param in named.items()}, masked)
     stacked = stacks.find(whole, {name: p.facts for name, p in named.items()}, scan_axis)
     kept = {
         name: tuple(axis for axis in range(len(shape)) if axis not in (stacked[name] or ()))
         for name, shape in whole.shapes.items()
     }
     shapes = {name: tuple(named[name].shape[axis] for axis in kept[name]) for name in named}
-    layer = Model(shapes, whole.masked) if any(stacked.values()) else whole
+    layer = ModuleTree(shapes, whole.masked) if any(stacked.values()) else whole
 
     reader = Layouts(layer, named, stacked)
     layouts = {name: _declared(name, p, kept[name], reader) for name, p in named.items()}
     own = Roles(layer, named, layouts, stacked)
     heads = Heads(layer, named, layouts, stacked, {name: own.read(name) for name in named})
 
-    readings = []
+    conclusions = []
     for name, layout in layouts.items():
         role = heads.settle(name)
         matrix, kind, split = layout or (None, None, None)
         matrix = matrix and _renumbered(matrix, dict(enumerate(kept[name])))
         undecayed = _is_undecayed(name, named[name], role, whole)
-        readings.append(Reading(role, matrix, kind, split, stacked[name] or (), undecayed))
-    return readings
+        conclusions.append(Conclusion(role, matrix, kind, split, stacked[name] or (), undecayed))
+    return conclusions
 
 
-def _is_undecayed(name: str, param: Param, role: str | None, model: Model) -> bool:
+def _is_undecayed(name: str, param: Param, role: str | None, model: ModuleTree) -> bool:
     """Exempts biases and gains. Where a role keeps it from Muon, its own type or name says which.
 
     So a norm's gain inside a block of embeddings does not decay.
@@ -61,14 +61,14 @@ def _is_undecayed(name: str, param: Param, role: str | None, model: Model) -> bo
     return role in names.UNDECAYED or param.facts.undecayed
 
 
-def _declared(name: str, param: Param, kept: Shape, reader: Layouts) -> Layout | None:
+def _declared(name: str, param: Param, kept: Shape, reader: Layouts) -> LayerLayout | None:
     """Prefers the layout that the model gives to the one that names and shapes suggest."""
     facts = param.facts
     if facts.layout is None:
         found = reader.read(name)
         return found and found._replace(split=facts.split or found.split)
     matrix = _renumbered(facts.layout, {axis: i for i, axis in enumerate(kept)})
-    return Layout(matrix, facts.layer, facts.split or reader.split(name))
+    return LayerLayout(matrix, facts.layer, facts.split or reader.split(name))
 
 
 def _renumbered(matrix: Matrix, numbers: dict[int, int]) -> Matrix:

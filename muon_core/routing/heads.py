@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from muon_core.routing import layouts, names
 from muon_core.routing.layouts import Features
-from muon_core.routing.model import Model, Shape, ancestors, leaf, numbered, parent
+from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, numbered, parent
 from muon_core.routing.names import EMBEDDING, GAIN, HEAD, TABLE
 from muon_core.routing.records import Param
 
@@ -34,9 +34,9 @@ class Heads:
 
     def __init__(
         self,
-        model: Model,
+        model: ModuleTree,
         params: Mapping[str, Param],
-        found: Mapping[str, layouts.Layout | None],
+        found: Mapping[str, layouts.LayerLayout | None],
         stacked: Mapping[str, Shape | None],
         roles: Mapping[str, str | None],
     ) -> None:

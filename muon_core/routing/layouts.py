@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from muon_core.matrix import Matrix, sides
 from muon_core.routing import names
-from muon_core.routing.model import Model, Shape, ancestors, leaf, parent
+from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, parent
 from muon_core.routing.records import IN_OUT, OUT_IN, Param
 
 EXPERTS, ATTENTION, CONVOLUTION, FUSED = "experts", "attention", "convolution", "gate and up"
@@ -35,7 +35,7 @@ _DOWN = re.compile(r"(.*_)?(down|out|output)(_.*)?|wo|fc2|c_proj|linear|mlp2(_we
 _GATE_AND_UP = re.compile(r"(.*_)?(gate_?up|gate_and_up)(_.*)?|up_gate_proj")
 
 
-class Layout(NamedTuple):
+class LayerLayout(NamedTuple):
     """The axes of a layer's matrices, the kind of layer, and any split of the outputs."""
 
     matrix: Matrix
@@ -51,7 +51,7 @@ class Features(NamedTuple):
     is_dense: bool
 
     @classmethod
-    def of(cls, name: str, shape: Shape, layout: Layout) -> "Features":
+    def of(cls, name: str, shape: Shape, layout: LayerLayout) -> "Features":
         """Counts them in one layer's weight."""
         inputs, outputs = ([shape[axis] for axis in side] for side in sides(layout.matrix))
         if len(shape) > 2 and layout.layer not in (ATTENTION, _NAMED):
@@ -73,27 +73,29 @@ class Layouts:
     """Reads the layouts in one model."""
 
     def __init__(
-        self, model: Model, params: Mapping[str, Param], stacked: Mapping[str, Shape | None]
+        self, model: ModuleTree, params: Mapping[str, Param], stacked: Mapping[str, Shape | None]
     ) -> None:
         """`model` has the shapes of single layers, without the `stacked` axes."""
         self._model, self._params, self._stacked = model, params, stacked
         self._width = functools.cache(self._width_in)
         self._layers = functools.cache(self._layers_in)
 
-    def read(self, name: str) -> Layout | None:
+    def read(self, name: str) -> LayerLayout | None:
         """Returns the layout of one layer's parameter, or None if it cannot be told."""
         param, shape = self._params[name], self._model.shapes[name]
         if len(shape) < 2:
             return None
         if len(shape) == 2:
             if self._follows_a_norm(name):
-                return Layout(IN_OUT, "projection")
+                return LayerLayout(IN_OUT, "projection")
             if param.layout and not self._stacked[name] and not param.facts.path:
-                return Layout(param.layout, param.layer, self.split(name))
+                return LayerLayout(param.layout, param.layer, self.split(name))
             kind = {"kernel": "dense", "weight": "linear"}.get(leaf(name))
-            return Layout(IN_OUT if self._inputs_first(name) else OUT_IN, kind, self.split(name))
+            return LayerLayout(
+                IN_OUT if self._inputs_first(name) else OUT_IN, kind, self.split(name)
+            )
         if param.layout and not self._stacked[name]:
-            return Layout(param.layout, param.layer)
+            return LayerLayout(param.layout, param.layer)
         readers = self._by_axis_names, self._convolution, self._attention, self._experts
         return next(filter(None, (read(name) for read in (*readers, self._by_bias))), None)
 
@@ -128,7 +130,7 @@ class Layouts:
     def _inputs_first(self, name: str) -> bool:
         return self._params[name].inputs_first and leaf(name) != "weight"
 
-    def _by_axis_names(self, name: str) -> Layout | None:
+    def _by_axis_names(self, name: str) -> LayerLayout | None:
         """Reads Flax's logical axis names: one side of a projection is the model's width."""
         labels = enumerate(self._params[name].facts.axes)
         axes = [label for axis, label in labels if axis not in (self._stacked[name] or ())]
@@ -143,12 +145,12 @@ class Layouts:
         if experts:
             return self._experts(name, declared=True)
         if _WIDTH_AXIS.fullmatch(axes[first] or "") and leaf(name) == "kernel":
-            return Layout(Matrix(first, tuple(rest)), _NAMED)
+            return LayerLayout(Matrix(first, tuple(rest)), _NAMED)
         if _WIDTH_AXIS.fullmatch(axes[rest[-1]] or "") and leaf(name) == "kernel":
-            return Layout(Matrix(tuple(sides[:-1]), rest[-1]), _NAMED)
+            return LayerLayout(Matrix(tuple(sides[:-1]), rest[-1]), _NAMED)
         return None
 
-    def _convolution(self, name: str) -> Layout | None:
+    def _convolution(self, name: str) -> LayerLayout | None:
         shape, (_, word, is_weight) = self._model.shapes[name], names.words(name)
         bias = self._model.beside(name, "bias", "b")
         if not (is_weight and "conv" in word) or (self._stacked[name] is None and not bias):
@@ -156,15 +158,15 @@ class Layouts:
         last, is_transposed = len(shape) - 1, re.search("transpose|deconv|upconv", word)
         if not self._inputs_first(name):
             fits = not is_transposed and (bias or shape)[0] == shape[0]
-            return Layout(Matrix(tuple(range(1, last + 1)), 0), CONVOLUTION) if fits else None
+            return LayerLayout(Matrix(tuple(range(1, last + 1)), 0), CONVOLUTION) if fits else None
         if bias in (None, shape[-1:]) and not (is_transposed and shape[-2] == shape[-1]):
             fits = bool(bias) or not is_transposed
-            return Layout(Matrix(tuple(range(last)), last), CONVOLUTION) if fits else None
+            return LayerLayout(Matrix(tuple(range(last)), last), CONVOLUTION) if fits else None
         if is_transposed and bias == shape[-2:-1]:  # As Haiku and Keras store it.
-            return Layout(Matrix((*range(last - 1), last), last - 1), CONVOLUTION)
+            return LayerLayout(Matrix((*range(last - 1), last), last - 1), CONVOLUTION)
         return None
 
-    def _attention(self, name: str) -> Layout | None:
+    def _attention(self, name: str) -> LayerLayout | None:
         """Reads a projection that keeps its heads on an axis of their own."""
         shape, word = self._model.shapes[name], names.words(name).layer
         layers = self._layers(holder_of(name))
@@ -195,9 +197,9 @@ class Layouts:
         if len(axes) != 2:
             return None
         heads = tuple(axes)
-        return Layout(Matrix(heads, width) if is_out else Matrix(width, heads), ATTENTION)
+        return LayerLayout(Matrix(heads, width) if is_out else Matrix(width, heads), ATTENTION)
 
-    def _experts(self, name: str, declared: bool = False) -> Layout | None:
+    def _experts(self, name: str, declared: bool = False) -> LayerLayout | None:
         """Reads stacked experts, and a gate and an up projection that are stacked like two."""
         shape, word = self._model.shapes[name], names.words(name).layer
         is_expert = declared or self._is_expert(name)
@@ -215,10 +217,10 @@ class Layouts:
         matrix = Matrix(*axes) if inputs_first else Matrix(*axes[::-1])
 
         if not self.split(name):
-            return Layout(matrix, EXPERTS if is_expert else FUSED)
+            return LayerLayout(matrix, EXPERTS if is_expert else FUSED)
         if self._model.beside(name, f"{leaf(name).removesuffix('_weight')}_bias"):
             return None  # So does GPT-OSS look, whose gate and up are interleaved.
-        return Layout(matrix, EXPERTS, Matrix(split=2))
+        return LayerLayout(matrix, EXPERTS, Matrix(split=2))
 
     def _is_expert(self, name: str) -> bool:
         """Says whether the first axis counts experts: names say so, or a router's outputs do."""
@@ -258,7 +260,7 @@ class Layouts:
         is_square = shape[axes[0]] == shape[axes[1]] and not self.split(name)
         return self._inputs_first(name) if is_square else None
 
-    def _by_bias(self, name: str) -> Layout | None:
+    def _by_bias(self, name: str) -> LayerLayout | None:
         """Takes the last axes of a kernel for outputs if its bias has just those."""
         shape, bias = self._model.shapes[name], self._model.beside(name, "bias", "b")
         if not (bias and leaf(name) in ("kernel", "w") and shape[-len(bias) :] == bias):
@@ -266,7 +268,7 @@ class Layouts:
         if len(bias) >= len(shape) or (len(bias) > 1 and bias[0] in (shape[0], bias[1])):
             return None  # A stack of layers has such a bias too.
         cut = len(shape) - len(bias)
-        return Layout(Matrix(tuple(range(cut)), tuple(range(cut, len(shape)))), "dense")
+        return LayerLayout(Matrix(tuple(range(cut)), tuple(range(cut, len(shape)))), "dense")
 
     def _layers_in(self, module: str) -> dict[str, tuple[str, Shape]]:
         """Returns the word and shape of the weights that a module or its own layers hold."""

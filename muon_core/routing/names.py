@@ -5,7 +5,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from muon_core.routing.model import Model
+from muon_core.routing.module_tree import ModuleTree
 
 EMBEDDING, HEAD, ROUTER, BIAS, GAIN = "embedding", "output head", "router", "bias", "norm gain"
 TABLE, DEPTHWISE, VECTOR = "table", "depthwise convolution", "vector for each layer"
@@ -109,7 +109,7 @@ def words(name: str) -> Words:
     return Words(tuple(outer), layer, is_weight)
 
 
-def role(name: str, model: Model, spelling: str | None = None) -> str | None:
+def role(name: str, model: ModuleTree, spelling: str | None = None) -> str | None:
     """Says why its name, or another `spelling` of that, keeps a parameter from Muon."""
     shapes, last = model.shapes, _path(spelling or name)[-1]
     if last == "b" and len(shapes[name]) < len(shapes.get(child(parent(name), "w"), ())):
@@ -152,7 +152,7 @@ def role_of_word(word: str) -> str | None:
     return next((role for role, pattern in _PATTERNS.items() if pattern.match(word)), None)
 
 
-def _gates_experts(gate: str, model: Model) -> bool:
+def _gates_experts(gate: str, model: ModuleTree) -> bool:
     """Tells a router named "gate" from the gate of a gated MLP, which has an "up" of its shape."""
     prefix = child(parent(gate), "")
     names = (n for n in model.under(parent(gate)) if n.startswith(prefix))

@@ -43,7 +43,7 @@ class Facts:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class Conclusion:
     """What all of the evidence says of one parameter.
 
     Attributes:

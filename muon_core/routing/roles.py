@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from muon_core.routing import layouts, names, stacks
-from muon_core.routing.model import Model, Shape, leaf, parent
+from muon_core.routing.module_tree import ModuleTree, Shape, leaf, parent
 from muon_core.routing.names import BIAS, DEPTHWISE, EMBEDDING, HEAD, ROUTER, TABLE, VECTOR
 from muon_core.routing.records import Param
 
@@ -24,9 +24,9 @@ class Roles:
 
     def __init__(
         self,
-        model: Model,
+        model: ModuleTree,
         params: Mapping[str, Param],
-        found: Mapping[str, layouts.Layout | None],
+        found: Mapping[str, layouts.LayerLayout | None],
         stacked: Mapping[str, Shape | None],
     ) -> None:
         self._model, self._params, self._layouts, self._stacked = model, params, found, stacked

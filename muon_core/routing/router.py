@@ -11,7 +11,7 @@ from muon_core.matrix import Matrix, View
 from muon_core.options import check_flag
 from muon_core.routing import evidence, undecided
 from muon_core.routing.globs import Globs
-from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Param, Reading, Route
+from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Conclusion, Param, Route
 from muon_core.routing.rules import Rule, check_function, factors, parse
 
 NO_MATRIX = (
@@ -101,7 +101,7 @@ class Router:
             return rule, f"rule {glob!r}"
         return self.outer.rule_for(param) if self.outer else (None, "")
 
-    def decide(self, param: Param, reading: Reading, use_muon: bool | None) -> Route:
+    def decide(self, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
         """Routes one parameter. `use_muon` takes the place of the defaults, if it is not None."""
         given, cited = self.rule_for(param)
         if given == FROZEN:
@@ -117,12 +117,13 @@ class Router:
                 "hand the parameter to AdamW."
             )
 
-        if reading.layout is None:  # Whoever sends it to Muon means the matrix that it looks like.
-            reading = dataclasses.replace(reading, layout=param.layout, layer=param.layer)
+        # Whoever sends it to Muon means the matrix that it looks like.
+        if conclusion.layout is None:
+            conclusion = dataclasses.replace(conclusion, layout=param.layout, layer=param.layer)
         automatic = use_muon is None and given in (None, AUTO)
-        view = _view(param, given, reading.layout, reading.split)
+        view = _view(param, given, conclusion.layout, conclusion.split)
         if automatic:
-            rule, reason = _default(param, reading, view)
+            rule, reason = _default(param, conclusion, view)
         elif use_muon is not None:
             rule, reason = MUON if use_muon else ADAMW, f"use_muon={use_muon}"
         else:
@@ -137,13 +138,13 @@ class Router:
 
         exempt = self._is_exempt(param)
         if exempt is None:
-            exempt = reading.undecayed or len(param.shape) < 2
+            exempt = conclusion.undecayed or len(param.shape) < 2
         has_own_axes = isinstance(given, Matrix) and given.inputs is not None
         return Route(
             *(param, rule, reason, not exempt, view, automatic),
             lr_scale=self._factor("lr_scale", param),
             decay_scale=self._factor("weight_decay_scale", param),
-            stacked=None if has_own_axes or reading.layout is None else reading.stacked,
+            stacked=None if has_own_axes or conclusion.layout is None else conclusion.stacked,
         )
 
     @functools.cached_property
@@ -186,9 +187,9 @@ def route_groups(
     """
     params = [*(param for _, group, _ in groups for param in group), *known]
     scan_axis = groups[0][0].scan_axis
-    readings = iter(evidence.read(params, masked, scan_axis))
+    conclusions = iter(evidence.read(params, masked, scan_axis))
     routed = [
-        [router.decide(param, next(readings), use_muon) for param in group]
+        [router.decide(param, next(conclusions), use_muon) for param in group]
         for router, group, use_muon in groups
     ]
     routes = [route for group in routed for route in group]
@@ -228,9 +229,9 @@ def _view(
         return _view(param, given, layout, None)  # It only has the name of a fused layer.
 
 
-def _default(param: Param, reading: Reading, view: View | None) -> tuple[str, str]:
-    if reading.role:
-        return ADAMW, f"{reading.role}, tied" if param.aliases else reading.role
+def _default(param: Param, conclusion: Conclusion, view: View | None) -> tuple[str, str]:
+    if conclusion.role:
+        return ADAMW, f"{conclusion.role}, tied" if param.aliases else conclusion.role
     if param.facts.unnamed:
         return MUON, "a matrix with no name"
     if len(param.shape) < 2:
@@ -239,5 +240,5 @@ def _default(param: Param, reading: Reading, view: View | None) -> tuple[str, st
     if math.prod(param.shape) == max(param.shape) or 1 in sides:
         return ADAMW, "a side of 1"
     assumed = "(in, out)" if view and view.inputs < view.outputs else "(out, in)"
-    scanned = f", scanned on axis {reading.stacked[0]}" if reading.stacked else ""
-    return MUON, (reading.layer or f"unrecognised, read as {assumed}") + scanned
+    scanned = f", scanned on axis {conclusion.stacked[0]}" if conclusion.stacked else ""
+    return MUON, (conclusion.layer or f"unrecognised, read as {assumed}") + scanned

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from muon_core.routing import layouts, names
-from muon_core.routing.model import Model, Shape, ancestors, leaf, parent
+from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, parent
 from muon_core.routing.records import Facts
 
 # Flax's users put the layers first, and MaxText second.
@@ -20,7 +20,9 @@ _BLOCK_PART = re.compile(r"attn|attention|mlp|ffn|ffw|feed_?forward")
 _PROJECTION = re.compile(r"(w_?)?(query|key|value|out|output|qkv|[qkvo])(_proj)?")
 
 
-def find(model: Model, facts: Mapping[str, Facts], axis: int | None) -> dict[str, Shape | None]:
+def find(
+    model: ModuleTree, facts: Mapping[str, Facts], axis: int | None
+) -> dict[str, Shape | None]:
     """Returns the stacked axes of each parameter, or None where there may be some unseen.
 
     Args:
@@ -47,7 +49,7 @@ def find(model: Model, facts: Mapping[str, Facts], axis: int | None) -> dict[str
     }
 
 
-def is_vector_name(name: str, model: Model) -> bool:
+def is_vector_name(name: str, model: ModuleTree) -> bool:
     """Says whether the name is one of a norm gain, a bias or another vector."""
     if names.words(name).is_weight:
         return leaf(name) == "weight" and names.role(name, model) == names.GAIN
@@ -56,14 +58,14 @@ def is_vector_name(name: str, model: Model) -> bool:
     return is_named or names.role(name, model) in names.UNDECAYED
 
 
-def is_bias_of_a_bare_weight(name: str, model: Model) -> bool:
+def is_bias_of_a_bare_weight(name: str, model: ModuleTree) -> bool:
     """Says whether it is the "b1" of a "w1", or the "b_Q" of a "W_Q"."""
     found = re.fullmatch(r"b(\d+|_\w+)", leaf(name))
     weight = found and model.beside(name, f"w{found[1]}", f"W{found[1]}")
     return bool(weight) and len(weight or ()) > len(model.shapes[name])
 
 
-def _without_vectors(model: Model, axis: int, shown: Mapping[str, Shape]) -> dict[str, Shape]:
+def _without_vectors(model: ModuleTree, axis: int, shown: Mapping[str, Shape]) -> dict[str, Shape]:
     """Finds the stacks that only `scan_axis` reveals. They are as deep as any that show."""
     depths = {_depth(model, module, axis) for module in shown}
     found = {
@@ -87,7 +89,7 @@ def _declared(facts: Facts) -> Shape | None:
 
 
 def _stacks(
-    model: Model, module: str, axes: Shape, need_vector: bool
+    model: ModuleTree, module: str, axes: Shape, need_vector: bool
 ) -> Iterator[tuple[str, Shape]]:
     """Yields the outermost modules that are stacks on one of `axes`, each with its stacked axes."""
     fitting = tuple(axis for axis in axes if _depth(model, module, axis))
@@ -107,7 +109,7 @@ def _stacks(
             yield from _stacks(model, inner, axes, need_vector)
 
 
-def _without_coincidences(model: Model, module: str, fitting: Shape) -> Shape:
+def _without_coincidences(model: ModuleTree, module: str, fitting: Shape) -> Shape:
     """Keeps those of the usual axes that have more for them than a width that is repeated."""
     shapes = {name: model.shapes[name] for name in _members(model, module)}
     vectors = [s for name, s in shapes.items() if len(s) == 2 and is_vector_name(name, model)]
@@ -131,7 +133,7 @@ def _without_coincidences(model: Model, module: str, fitting: Shape) -> Shape:
     return tuple(axis for axis in fitting if axis == 0 or not is_width(axis))
 
 
-def _nested_axes(model: Model, module: str) -> Shape:
+def _nested_axes(model: ModuleTree, module: str) -> Shape:
     """Returns the axes of scans within scans, which a norm's gain has before its own."""
     shapes = {name: model.shapes[name] for name in _members(model, module)}
     ranks = [len(s) for n, s in shapes.items() if names.role(n, model) == names.GAIN and s[-1] > 1]
@@ -141,12 +143,12 @@ def _nested_axes(model: Model, module: str) -> Shape:
     return tuple(range(count)) if is_nested else ()
 
 
-def _members(model: Model, module: str) -> list[str]:
+def _members(model: ModuleTree, module: str) -> list[str]:
     """Lists the visible parameters of a module. A bare parameter is a module of one."""
     return [name for name in model.under(module) or [module] if name in model.shapes]
 
 
-def _depth(model: Model, module: str, axis: int) -> int | None:
+def _depth(model: ModuleTree, module: str, axis: int) -> int | None:
     """Returns the length that all parameters of a module have on an axis, if they agree."""
     lengths = set()
     for name in _members(model, module):
@@ -161,7 +163,7 @@ def _depth(model: Model, module: str, axis: int) -> int | None:
     return lengths.pop() if lengths else None
 
 
-def _may_be_scanned(model: Model, module: str, need_vector: bool) -> bool:
+def _may_be_scanned(model: ModuleTree, module: str, need_vector: bool) -> bool:
     """Rules out the modules whose parameters agree on an axis for another reason."""
     members, word = _members(model, module), names.snake_case(leaf(module))
     shapes = [model.shapes[name] for name in members]
@@ -189,7 +191,7 @@ def _may_be_scanned(model: Model, module: str, need_vector: bool) -> bool:
     )
 
 
-def _is_bias_by_head(name: str, model: Model) -> bool:
+def _is_bias_by_head(name: str, model: ModuleTree) -> bool:
     """Says whether it is a projection's bias that has two axes even without any scan."""
     is_projection = _PROJECTION.fullmatch(names.snake_case(leaf(parent(name))))
     return bool(is_projection) and (model.beside(name, "kernel") or ())[1:] == model.shapes[name]
@@ -201,7 +203,7 @@ def _block(name: str) -> str:
     return parent(module) if _BLOCK_PART.search(leaf(module).lower()) else module
 
 
-def _proven(name: str, model: Model) -> Iterator[str]:
+def _proven(name: str, model: ModuleTree) -> Iterator[str]:
     """Yields the modules that a plain vector shows to be no stacks."""
     if len(model.shapes[name]) == 1 and is_vector_name(name, model):
         yield from ancestors(name)

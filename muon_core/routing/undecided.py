@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from muon_core.matrix import Matrix, View
 from muon_core.routing import evidence, layouts, names, rules
-from muon_core.routing.records import ADAMW, MUON, Param, Reading, Route
+from muon_core.routing.records import ADAMW, MUON, Conclusion, Param, Route
 from muon_core.routing.rules import Rule
 
 _MOST_LINES = 12
@@ -21,15 +21,15 @@ def error(
 ) -> ValueError:
     """Returns the error. `params` is the whole model, and starts with those of `routes`."""
     open_ = [i for i, route in enumerate(routes) if is_undecided(route)]
-    axis, readings = _likeliest_scan(params, open_, masked) if scan_axis is None else (None, [])
+    axis, conclusions = _likeliest_scan(params, open_, masked) if scan_axis is None else (None, [])
     wanted: dict[str, Rule] = {}
     for i, route in enumerate(routes):
-        reading = readings[i] if readings else Reading()
+        conclusion = conclusions[i] if conclusions else Conclusion()
         if is_undecided(route):
-            wanted[route.param.name] = _suggestion(route.param, reading)
-        elif route.automatic and route.rule == MUON and reading.stacked and not route.stacked:
+            wanted[route.param.name] = _suggestion(route.param, conclusion)
+        elif route.automatic and route.rule == MUON and conclusion.stacked and not route.stacked:
             # It is in the same stack, and only looked like something else.
-            wanted[route.param.name] = _suggestion(route.param, reading)
+            wanted[route.param.name] = _suggestion(route.param, conclusion)
 
     shapes = {param.name: param.shape for param in params}
     found = rules.condense(wanted, [name for param in params for name in param.spellings])
@@ -53,24 +53,26 @@ def error(
 
 def _likeliest_scan(
     params: Sequence[Param], open_: Sequence[int], masked: Collection[str]
-) -> tuple[int | None, list[Reading]]:
-    """Returns the `scan_axis` that explains the most in the fewest layers, and its readings."""
-    best: tuple[tuple[int, int], int | None, list[Reading]] = (0, 0), None, []
+) -> tuple[int | None, list[Conclusion]]:
+    """Returns the `scan_axis` that explains the most in the fewest layers, and its conclusions."""
+    best: tuple[tuple[int, int], int | None, list[Conclusion]] = (0, 0), None, []
     for axis in (0, 1) if any(params[i].facts.stacked is None for i in open_) else ():
-        readings = evidence.read(params, masked, axis)
-        explained = [i for i in open_ if readings[i].stacked and readings[i].layout]
+        conclusions = evidence.read(params, masked, axis)
+        explained = [i for i in open_ if conclusions[i].stacked and conclusions[i].layout]
         depths = {params[i].shape[axis] for i in explained}
         if (score := (len(explained), -sum(depths))) > best[0] and len(explained) > 1:
-            best = score, axis, readings
+            best = score, axis, conclusions
     return best[1:]
 
 
-def _suggestion(param: Param, reading: Reading) -> Rule:
-    if reading.role and reading.stacked:
+def _suggestion(param: Param, conclusion: Conclusion) -> Rule:
+    if conclusion.role and conclusion.stacked:
         return ADAMW
-    if reading.layout:
-        split = reading.split or Matrix()
-        return dataclasses.replace(reading.layout, split=split.split, interleave=split.interleave)
+    if conclusion.layout:
+        split = conclusion.split or Matrix()
+        return dataclasses.replace(
+            conclusion.layout, split=split.split, interleave=split.interleave
+        )
     last, word = len(param.shape) - 1, names.words(param.name).layer
     window = param.shape[:-2] if param.inputs_first else param.shape[2:]
     is_square = len(window) > 1 and len(set(window)) == 1 and window[0] in (3, 5, 7)

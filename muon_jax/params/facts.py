@@ -11,7 +11,7 @@ import jax
 
 from muon_core.matrix import Matrix
 from muon_core.routing import Facts, layouts, names
-from muon_core.routing.model import parent
+from muon_core.routing.module_tree import parent
 from muon_jax.params import boxes, tree
 
 _FUSED_AXES = ("qkv", "kv_fused", "gate_up")

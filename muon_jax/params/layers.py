@@ -11,9 +11,9 @@ from muon_core.routing import IN_OUT, OUT_IN, Facts, Param, names
 from muon_jax.params import tree
 
 Shapes = Mapping[str, tuple[int, ...]]
-Reading = tuple[Matrix | None, str | None]
+AxesAndLayer = tuple[Matrix | None, str | None]
 
-_UNDECIDED: Reading = None, None
+_UNDECIDED: AxesAndLayer = None, None
 _ATTENTION = ("query", "key", "value", "out")
 
 
@@ -50,7 +50,7 @@ def _is_weight(name: str) -> bool:
     return name.rpartition(".")[2] == "weight"
 
 
-def _read(name: str, shapes: Shapes) -> Reading:
+def _read(name: str, shapes: Shapes) -> AxesAndLayer:
     shape, leaf = shapes[name], name.rpartition(".")[2]
     layer = names.parent(name)
     bias = shapes.get(names.child(layer, "bias"))
@@ -66,7 +66,7 @@ def _read(name: str, shapes: Shapes) -> Reading:
     return _UNDECIDED
 
 
-def _read_kernel(layer: str, shape: tuple[int, ...], bias: tuple[int, ...] | None) -> Reading:
+def _read_kernel(layer: str, shape: tuple[int, ...], bias: tuple[int, ...] | None) -> AxesAndLayer:
     # A stack of layers or experts has a stack of biases, so a lone bias vector rules it out.
     lone_bias = bias == shape[-1:] and "expert" not in layer.lower()
     if lone_bias or (bias is None and names.is_image_convolution(layer, shape[:-2])):
@@ -75,7 +75,7 @@ def _read_kernel(layer: str, shape: tuple[int, ...], bias: tuple[int, ...] | Non
     return _UNDECIDED
 
 
-def _read_attention(layer: str, shapes: Shapes) -> Reading | None:
+def _read_attention(layer: str, shapes: Shapes) -> AxesAndLayer | None:
     """Recognises Flax's attention by its four kernels, scanned or not."""
     module, _, projection = layer.rpartition(".")
     kernels = [shapes.get(names.child(module, f"{part}.kernel"), ()) for part in _ATTENTION]

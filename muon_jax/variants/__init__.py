@@ -11,12 +11,12 @@ from muon_core.variants import Variant
 from muon_jax.params import weights
 from muon_jax.params.shard import ParamShard, Update
 from muon_jax.scalars import like
-from muon_jax.variants.hooks import Hooks, Model
+from muon_jax.variants.hooks import Context, Hooks
 
 Sums = list[Sequence[jax.Array]]
 
 
-def load(variants: Sequence[Variant], model: Model) -> list[Hooks]:
+def load(variants: Sequence[Variant], model: Context) -> list[Hooks]:
     """Returns the hooks of these variants."""
     files = {v: importlib.import_module(f"{__name__}.{v.name}") for v in variants if v.has_hooks}
     return [file.Hooks(variant, model) for variant, file in files.items()]

@@ -11,7 +11,7 @@ from muon_jax.params.layout import Layout
 from muon_jax.params.shard import ParamShard, Update
 
 
-class Model(NamedTuple):
+class Context(NamedTuple):
     """What a variant knows of the whole model.
 
     Attributes:
@@ -31,7 +31,7 @@ class Hooks:
     An instance lives for one step. A hook changes state by assigning to `shard.state[slot]`.
     """
 
-    def __init__(self, variant: Variant, model: Model) -> None:
+    def __init__(self, variant: Variant, model: Context) -> None:
         self.variant, self.model = variant, model
 
     def inspect(self, params: Mapping[str, jax.Array]) -> None:

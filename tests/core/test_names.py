@@ -7,7 +7,7 @@ it. "+" marks a hidden matrix; "-" marks what must stay away from Muon by its na
 import pytest
 
 from muon_core.routing import names
-from muon_core.routing.model import Model
+from muon_core.routing.module_tree import ModuleTree
 
 MODELS = {
     "GPT-2": """
@@ -167,7 +167,7 @@ def test_names_keep_exactly_the_right_parameters_from_muon(listing):
         shapes[name] = tuple(map(int, (shape or "16,8").split(",")))
         if mark == "+":
             hidden.add(name)
-    assert {name for name in shapes if names.role(name, Model(shapes)) is None} == hidden
+    assert {name for name in shapes if names.role(name, ModuleTree(shapes)) is None} == hidden
 
 
 @pytest.mark.parametrize(
@@ -182,4 +182,4 @@ def test_names_keep_exactly_the_right_parameters_from_muon(listing):
     ],
 )
 def test_the_role_tells_what_decays_from_what_does_not(name, role):
-    assert names.role(name, Model({name: (8, 8)})) == role
+    assert names.role(name, ModuleTree({name: (8, 8)})) == role

@@ -34,7 +34,7 @@ def numbered(module: str) -> tuple[str, int] | None:
     return None if stem == module else (stem, int(module.removeprefix(stem)))
 
 
-class Model:
+class ModuleTree:
     """Finds the neighbours of a parameter without a search through all of them.
 
     Attributes:
