@@ -1,14 +1,16 @@
 """Writes docs/api.md from the public docstrings. Run it with `make docs`."""
 
-import importlib
+import importlib.util
 import inspect
 import os
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 os.environ.setdefault("KERAS_BACKEND", "jax")  # Keras would otherwise import TensorFlow.
 
@@ -22,6 +24,7 @@ MODULES = (
     "muon_torch.compat",
     "muon_torch.interop",
     "muon_torch.hf",
+    "muon_torch.megatron",
 )
 _WIDTH = 100
 _SECTION = re.compile(r"^([A-Z][\w ]*):\n((?:    .*\n|\n(?=    ))+)", re.MULTILINE)
@@ -30,7 +33,7 @@ _LISTS = ("Args", "Attributes", "Keyword Args", "Raises", "Warns")
 
 def render() -> str:
     """Returns the whole page."""
-    modules = [importlib.import_module(name) for name in MODULES]
+    modules = [*map(load, MODULES)]
     parts = [
         "# API reference",
         "`make docs` builds this page from the docstrings, so make changes there.",
@@ -49,6 +52,18 @@ def render() -> str:
             else:
                 parts.append(f"The same as [`{first}`]({_anchor(first)}).")
     return "\n\n".join(parts) + "\n"
+
+
+def load(name: str) -> ModuleType:
+    """Imports a module. Megatron is not in the main environment, so mocks stand in for it."""
+    spec: Any = importlib.util.find_spec(name)
+    source = Path(spec.origin).read_text("utf-8")
+    if not (needed := re.findall(r"^from (megatron\S*) import", source, re.MULTILINE)):
+        return importlib.import_module(name)
+    module = importlib.util.module_from_spec(spec)
+    with mock.patch.dict(sys.modules, dict.fromkeys(needed, mock.MagicMock())):
+        spec.loader.exec_module(module)
+    return module
 
 
 def markdown(docstring: str) -> str:

@@ -10,7 +10,11 @@ import pytest
 from tests.project.support import ROOT, run
 from tools import api_reference
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
+]
 
 
 def read(page):
@@ -49,7 +53,7 @@ def test_the_examples_in_public_docstrings_run():
     names = {"jnp": "jax.numpy", "nn": "torch.nn", "optax": "optax", "torch": "torch"}
     frameworks = {name: importlib.import_module(module) for name, module in names.items()}
     runner = doctest.DocTestRunner(verbose=False)
-    for module in map(importlib.import_module, api_reference.MODULES):
+    for module in map(api_reference.load, api_reference.MODULES):
         public = dict(api_reference.exports(module))
         for name, member in public.items():
             for example in doctest.DocTestFinder().find(member, name, globs=frameworks | public):
@@ -58,14 +62,29 @@ def test_the_examples_in_public_docstrings_run():
     assert runner.failures == 0
 
 
-def test_links_lead_to_files():
+def anchors(path):
+    """What GitHub makes of a page's headings."""
+    prose = re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
     broken = []
     for page in PAGES:
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", read(page), flags=re.DOTALL)
-        for target in re.findall(r"\]\(([^):#]+)[#)]", prose):
-            if not ((ROOT / page).parent / target).exists():
-                broken.append((page, target))
+        for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", prose):
+            path = (ROOT / page).parent / target if target else ROOT / page
+            if not path.exists() or (anchor and anchor not in anchors(path)):
+                broken.append((page, target, anchor))
     assert broken == []
+
+
+def test_docstrings_and_errors_name_pages_that_exist():
+    texts = (path.read_text(encoding="utf-8") for path in ROOT.glob("muon_*/**/*.py"))
+    named = {page for text in texts for page in re.findall(r"docs/[\w-]+\.md", text)}
+    assert named
+    assert named <= set(PAGES)
 
 
 def test_the_api_reference_is_current():

@@ -1,6 +1,5 @@
 """The public surface as data: every signature that docs/api.md lists, and muon-parity's flags."""
 
-import importlib
 import inspect
 
 from muon_parity import cli
@@ -10,7 +9,7 @@ from tools import api_reference
 def signatures():
     """Returns [name, kind, default] for each parameter of each public function and method."""
     found = {}
-    for module in map(importlib.import_module, api_reference.MODULES):
+    for module in map(api_reference.load, api_reference.MODULES):
         for name, member in api_reference.exports(module):
             if member.__module__.startswith("muon_"):
                 found[f"{module.__name__}.{name}"] = _parameters(member)
