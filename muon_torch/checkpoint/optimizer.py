@@ -63,6 +63,8 @@ class StoredOptimizer(GroupedOptimizer):
             routes = itertools.chain(self._routes, itertools.repeat(()))
             pairs = zip(saved["param_groups"], routes, strict=False)
             groups = [resume.packed(*pair, needed) for pair in pairs]
+            if self._capturable:  # A distributed checkpoint loads a tensor only into a tensor.
+                groups = [group | {"lr": torch.as_tensor(group["lr"])} for group in groups]
             return {"state": entries, "param_groups": groups}
 
         with self.register_state_dict_post_hook(pack, prepend=True):

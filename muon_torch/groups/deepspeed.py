@@ -54,10 +54,7 @@ def check(engine: Any, options: Sequence[Options], rates: list[float], shares_ra
         section = {"type": engine.scheduler_name(), "params": engine.scheduler_params()}
         key = None if engine.client_lr_scheduler else one_rate_key(section)
         stage, offload = engine.zero_optimization_stage(), engine.zero_offload_optimizer()
-        is_partial, is_elastic = (
-            engine.zero_partial_offload() != 1,
-            engine.zero_elastic_checkpoint(),
-        )
+        is_elastic = engine.zero_elastic_checkpoint()
     if key and len(set(rates)) > 1:
         raise ValueError(
             f"Muon's groups have the rates {rates}, and the {section['type']} in DeepSpeed's "
@@ -68,11 +65,6 @@ def check(engine: Any, options: Sequence[Options], rates: list[float], shares_ra
         raise ValueError(
             "With offload_optimizer on NVMe, DeepSpeed moves the state to files by the layout of "
             "Adam's, which Muon's does not have. Set its device to 'cpu'."
-        )
-    if stage == 3 and offload and is_partial:
-        raise ValueError(
-            "With a ratio under 1 in offload_optimizer, DeepSpeed trains some of the matrices with "
-            "an AdamW of its own. Set the ratio to 1."
         )
     if stage and any(x.skip_nonfinite for x in options):
         raise ValueError(

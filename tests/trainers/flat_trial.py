@@ -94,10 +94,6 @@ class Net(Block):
             tied=Dense(11, 13, bias=False),
         )
         self.tied.weight = self.table.weight
-        for path, module in self.named_modules():
-            own = module.named_parameters(recurse=False)
-            module.names = {leaf: f"{path}.{leaf}" for leaf, _ in own}
-        self.tied.names = {}
 
     def get_output_embeddings(self):
         return self.last
@@ -107,11 +103,19 @@ def start_values(name, shape):
     return (0.1 * gaussian(shape, name)).bfloat16().float()
 
 
-def net():
-    model = Net()
+def started(model):
+    """Gives each parameter its first values, and the name that its gradients follow from."""
+    for module in model.modules():
+        module.names = {}
     for name, param in model.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        model.get_submodule(path).names[leaf] = name
         param.data = start_values(name, param.shape)
     return model
+
+
+def net():
+    return started(Net())
 
 
 def muon(model, **options):

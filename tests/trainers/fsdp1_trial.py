@@ -23,13 +23,18 @@ def wrap(views, strategy="FULL_SHARD", dtype=None, offload=False, **case):
     if case.get("channels_last"):
         model.conv.to(memory_format=torch.channels_last)
     nested = model.blocks[0], model.blocks[1], model.fixed
+    ignored = [model.blocks[2]] if case.get("ignored") else None
+    return wrap_model(model, nested, views, strategy, dtype, offload, ignored)
+
+
+def wrap_model(model, nested, views, strategy, dtype=None, offload=False, ignored=None):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names="ab") if "HYBRID" in strategy else None
     wrapper = FSDP(
         model,
         auto_wrap_policy=lambda module, recurse, **_: recurse or module in nested,
         device_id=torch.device("cpu"),
         process_group=mesh and (mesh.get_group(1), mesh.get_group(0)),
-        ignored_states=[model.blocks[2]] if case.get("ignored") else None,
+        ignored_states=ignored,
         use_orig_params=views,
         sharding_strategy=ShardingStrategy[strategy],
         cpu_offload=CPUOffload(offload),

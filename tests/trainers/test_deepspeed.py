@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import re
 from unittest import mock
 
@@ -16,13 +15,20 @@ from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import FROZEN
 from tests.trainers import flat_trial as trial
 from tests.trainers import stored
-from tests.trainers.zero_trial import STORED, build, configuration, load_deepspeed, step
+from tests.trainers.zero_trial import (
+    NO_COPIES,
+    OFFLOAD,
+    STORED,
+    build,
+    configuration,
+    load_deepspeed,
+    step,
+    whole_weights,
+)
 from tests.variant_cases import AT_RANDOM
 
 pytestmark = pytest.mark.trainers
 
-OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
-NO_COPIES = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
 ROUND_ROBIN = {"round_robin_gradients": True}
 CASES = {
     f"ZeRO-{stage}, {name}": case | {"stage": stage}
@@ -48,7 +54,7 @@ CASES = {
     **{
         f"ZeRO-{stage}, no float32 copies": {
             "stage": stage,
-            "config": {"bf16": {"enabled": True} | NO_COPIES},
+            "config": NO_COPIES,
             "oracle": AT_RANDOM,
         }
         for stage in (2, 3)
@@ -64,22 +70,6 @@ CASES = {
         "zero": {"sub_group_size": 150, "offload_param": {"device": "cpu"}} | OFFLOAD,
     },
 }
-
-
-def whole_weights(engine):
-    deepspeed, found = load_deepspeed(), {}
-    stage_0 = (getattr(engine.optimizer, f"fp{bits}_groups", ()) for bits in (16, 32))
-    copies = dict(zip(*map(itertools.chain.from_iterable, stage_0), strict=False))
-    for name, param in engine.module.named_parameters():
-        master = copies.get(param)
-        # DeepSpeed's own map of the copies is wrong for these, and float32 needs none.
-        is_reordered = engine.zero_round_robin_gradients() and param.dtype == torch.float32
-        if master is None and param.requires_grad and not is_reordered:
-            master = deepspeed.utils.safe_get_full_fp32_param(param)
-        with deepspeed.zero.GatheredParameters([param]):
-            found[name] = (param if master is None else master).detach().clone()
-            assert torch.equal(found[name].to(param.dtype), param), name
-    return found
 
 
 def train(case, folder):
@@ -118,6 +108,44 @@ def routes_as_unpartitioned(_):
         trial.muon(model).step()
 
 
+def refuses_to_be_wrapped(_):
+    def assert_refused(message, **case):
+        with pytest.raises(ValueError, match=message):
+            build(case)
+
+    assert_refused("skip_nonfinite.*one group at", stage=1, options={"skip_nonfinite": True})
+    rate = {"lr": torch.tensor(0.1), "adam_lr": None}
+    assert_refused("tensor as lr.*Give a number", stage=2, options=rate)
+    elastic = {"elastic_checkpoint": True}
+    assert_refused("normuon.*elastic_checkpoint", stage=2, zero=elastic, options={"normuon": True})
+    # DeepSpeed sets up its files first, with an extension that it would have to compile.
+    third_stage = load_deepspeed().runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3
+    no_files = {"_configure_tensor_swapping": mock.DEFAULT}
+    with mock.patch.multiple(
+        third_stage, **no_files, _swappable_optimizer_subgroup=lambda *_: False
+    ):
+        assert_refused("on NVMe", stage=3, zero={"offload_optimizer": {"device": "nvme"}})
+    partial = {"offload_optimizer": OFFLOAD["offload_optimizer"] | {"ratio": 0.5}}
+    with pytest.raises(AssertionError, match="Only Supports DeepSpeedCPUAdam"):
+        build({"stage": 3, "zero": partial})  # Or an AdamW of its own would train some matrices.
+
+    initialize = load_deepspeed().initialize
+    for config in configuration(2), configuration(3), configuration(0, dtype="bf16"):
+        model = trial.net()
+        optimizer = trial.muon(model)
+        trial.loss(model, 0, 0).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with pytest.raises(ValueError, match="had state before DeepSpeed"):
+            initialize(model=model, optimizer=optimizer, config=config)
+
+    model = trial.net()
+    optimizer = trial.muon(model)
+    model.conv.weight.tensor_model_parallel = True
+    with pytest.raises(ValueError, match=r"'conv.weight' is a tensor-parallel shard"):
+        initialize(model=model, optimizer=optimizer, config=configuration(1))
+
+
 def refuses(folder):
     def assert_refused(message, change=lambda engine: contextlib.nullcontext(), **case):
         engine, optimizer = build(case)
@@ -128,23 +156,12 @@ def refuses(folder):
         if case["stage"] < 3:
             torch.testing.assert_close(dict(engine.module.named_parameters()), before)
 
-    def setting(**attributes):
-        return lambda engine: mock.patch.multiple(engine.optimizer, **attributes)
-
     @contextlib.contextmanager
     def without_a_record(engine):
         del engine.module.conv.weight._dp_group
         yield
 
-    def tensor_parallel(engine):
-        return mock.patch.dict(vars(engine.module.conv.weight), tensor_model_parallel=True)
-
-    assert_refused("normuon.*ZeRO.*each neuron", stage=3, options={"normuon": True})
-    assert_refused("skip_nonfinite.*one group at", stage=1, options={"skip_nonfinite": True})
-    rate = {"lr": torch.tensor(0.1), "adam_lr": None}
-    assert_refused("tensor as lr.*Give a number", stage=2, options=rate)
     assert_refused("version of DeepSpeed.*_dp_group", without_a_record, stage=2)
-    assert_refused("'conv.weight' is a tensor-parallel shard", tensor_parallel, stage=1)
 
     def reloaded(engine):
         engine.module.conv.weight.data.add_(1)
@@ -162,8 +179,6 @@ def refuses(folder):
 
     assert_refused("copy of 'conv.weight' does not have the model's values", reloaded, stage=2)
     assert_refused("does not have the model's values", shifted, stage=3)
-    partial = setting(partial_offload=0.5)
-    assert_refused("ratio under 1", partial, stage=3, zero=OFFLOAD)
 
     engine, _ = build({"stage": 2})
     step(engine, 0)
@@ -172,15 +187,6 @@ def refuses(folder):
     other, _ = build({"stage": 2, "options": {"rules": swapped}})
     with pytest.raises(ValueError, match="would get the state of"):
         other.load_checkpoint(folder)
-
-    for config in configuration(2), configuration(0, dtype="bf16"):
-        model = trial.net()
-        optimizer = trial.muon(model)
-        trial.loss(model, 0, 0).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        with pytest.raises(ValueError, match="had state before DeepSpeed"):
-            step(load_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0], 0)
 
     engine, _ = build({"stage": 2})
     with pytest.raises(ValueError, match="gradient_clipping"):
@@ -204,11 +210,11 @@ def keeps_two_rates(_):
         ("LRRangeTest", "lr_range_test_min_lr", {"lr_range_test_step_rate": 0}),
     ):
         with pytest.raises(ValueError, match=re.escape(f'"{key}": {both}')):
-            rates_after(1, kind, **{key: 0.1}, **rest)
+            rates_after(0, kind, **{key: 0.1}, **rest)
         assert rates_after(3, kind, **{key: both}, **rest) == pytest.approx(both)
-    for stage in 0, 3:
+    for stage, steps in (3, 0), (0, 1):  # In float32, stage 0 does not touch the groups.
         with pytest.raises(ValueError, match="warmup_max_lr"):
-            rates_after(1, "WarmupDecayLR", stage, total_num_steps=10**9)
+            rates_after(steps, "WarmupDecayLR", stage, total_num_steps=10**9)
     assert rates_after(3, "WarmupLR", **short) == both
     assert rates_after(3, "WarmupCosineLR", total_num_steps=10**9, **short) == pytest.approx(both)
     one = {"adam_lr": None}
@@ -222,14 +228,14 @@ def cycles_two_rates(_):
         ("CyclicLR", {"base_lr": [rate / 5 for rate in both], "step_size_up": 4}),
     ):
         with pytest.raises(ValueError, match=f"the {kind} .*" + re.escape(f'"max_lr": {both}')):
-            rates_after(1, kind, max_lr=0.1, **rest)
+            rates_after(0, kind, max_lr=0.1, **rest)
         assert rates_after(2, kind, max_lr=both, **rest) == pytest.approx([0.6 * x for x in both])
 
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     scenarios = {name: functools.partial(resume_stored, name) for name in STORED}
-    scenarios |= {"cycles": cycles_two_rates}
+    scenarios |= {"cycles": cycles_two_rates, "wrapping": refuses_to_be_wrapped}
     return run_on_ranks(trial.run_each, 2, scenarios, tmp_path_factory.mktemp("zero"))
 
 
@@ -273,5 +279,9 @@ def test_routing_is_that_of_the_unpartitioned_model(ranks):
     trial.results(ranks, "routes")
 
 
-def test_what_cannot_run_is_refused_on_every_rank(ranks):
+def test_what_cannot_work_is_refused_by_initialize(two_ranks):
+    trial.results(two_ranks, "wrapping")
+
+
+def test_what_has_changed_since_is_refused_on_every_rank(ranks):
     trial.results(ranks, "refuses")

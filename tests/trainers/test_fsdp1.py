@@ -14,14 +14,14 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import muon_torch
 from muon_parity.oracle import relative_error
-from muon_torch import Attention, QKClip, interop
+from muon_torch import Matrix, interop
 from muon_torch.engine import first_use
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import FROZEN, assert_identical, bag, gaussian, snapshot
 from tests.trainers import flat_trial as trial
 from tests.trainers import stored
 from tests.trainers.fsdp1_trial import KINDS, advance, load_sharded, save_sharded, wrap
-from tests.variant_cases import ALONE, AT_RANDOM
+from tests.variant_cases import AT_RANDOM
 
 pytestmark = pytest.mark.trainers
 
@@ -155,25 +155,17 @@ def refuses(folder):
             optimizer.step()
         assert_identical(snapshot(optimizer), before)
 
-    clip = QKClip({"blocks.0": Attention(1, qkv="qkv")})
     for views in KINDS.values():
         model = wrap(views, channels_last=True)
-        trial.loss(model, 0, 0).backward()
         with pytest.raises(ValueError, match=r"'conv.weight' is not contiguous"):
-            trial.muon(model).step()
+            trial.muon(model)
 
         model = wrap(views)
+        narrow = {"blocks.1.stack": Matrix(inputs=1, outputs=2)}
+        with pytest.raises(ValueError, match=r"'blocks.1.stack' has fewer than 3 inputs.*radius"):
+            trial.muon(model, rules=narrow, hyperball=True)
         trial.loss(model, 0, 0).backward()
-        assert_refused(trial.muon(model, normuon=True), "normuon.*FSDP1.*each neuron")
-        assert_refused(trial.muon(model, capturable=True), "capturable.*host")
-        assert_refused(trial.muon(model, momentum_dtype="bfloat16"), "momentum_dtype.*two types")
-        for options in ALONE.values():
-            keyword = "|".join(options)
-            assert_refused(trial.muon(model, **options), f"({keyword}).*flat parameters of FSDP1")
         assert_refused(trial.muon(model, ns_steps=4 + dist.get_rank()), "ranks disagree")
-        optimizer = trial.muon(model)
-        optimizer.qk_clip = clip
-        assert_refused(optimizer, "qk_clip.*whole rows")
 
         optimizer = trial.muon(model)
         optimizer.step()
@@ -181,9 +173,9 @@ def refuses(folder):
         with pytest.raises(ValueError, match=r"would get the state of|parameters, not"):
             other.load_state_dict(optimizer.state_dict())
         saved = optimizer.state_dict()
-        saved["state"] = {str(key): state for key, state in saved["state"].items()}
-        with pytest.raises(ValueError, match="no group has its key '0'"):
-            optimizer.load_state_dict(saved)
+        other = trial.muon(model)  # JSON turns the keys into strings.
+        other.load_state_dict(saved | {"state": {str(k): x for k, x in saved["state"].items()}})
+        torch.testing.assert_close(other.state_dict()["state"], saved["state"], rtol=0, atol=0)
         with pytest.raises(ValueError, match="interop file holds whole"):
             interop.save(folder / "file", optimizer)
         if dist.get_rank() == 1:
