@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, zeros
 from torch.nn import functional
 
 from muon_torch import private
-from muon_torch.placement import dtensor, fsdp1, megatron, sources, zero
+from muon_torch.placement import dtensor, megatron, sources, stand_ins, zero
 from muon_torch.ranks import grid
 
 # A float32 norm of a large matrix is off by 1e-4 on CPU and overflows near 1e19, so norms are
@@ -43,8 +43,8 @@ def clip_grad_norm_(
     with `error_if_nonfinite`.
 
     Args:
-        parameters: A module, or the parameters whose gradients to clip. FSDP1's need their
-            wrapper. A missing `grad` is Megatron's `main_grad`, or else counts as zeros.
+        parameters: A module, or the parameters whose gradients to clip. FSDP1 and Megatron's tensor
+            parallelism need the module. A missing `grad` is `main_grad`, or else counts as zeros.
         max_norm: The largest norm to let through. `math.inf` only measures.
         norm_type: The order of the norm: positive, or `math.inf`.
         error_if_nonfinite: Whether to raise, before scaling anything, if the norm is not finite.
@@ -62,14 +62,16 @@ def clip_grad_norm_(
     params = [listed] if isinstance(listed, Tensor) else list(dict.fromkeys(listed))
     max_norm, norm_type = float(max_norm), float(norm_type)
     _check(params, max_norm, norm_type)
-    plain = _by_groups(params, model)
+    # Megatron marks the last stage's copy of a tied embedding.
+    counted = [x for x in params if pipeline_group is None or not getattr(x, "shared", False)]
+    plain = _by_groups(counted, model)
     if not params and isinstance(parameters, Iterator) and pipeline_group is None:
         raise ValueError(
             "parameters is an iterator that yields nothing, so no gradient would be clipped. Call "
             "model.parameters() again for each clip, or keep a list."
         )
 
-    norm = _global_norm(params, plain, norm_type, pipeline_group)
+    norm = _global_norm(counted, plain, norm_type, pipeline_group)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
             f"The global gradient norm is non-finite ({norm.item()}), so it cannot be clipped. "
@@ -108,35 +110,40 @@ def _check(params: list[Tensor], max_norm: float, norm_type: float) -> None:
 
 def _by_groups(params: list[Tensor], model: nn.Module | None) -> dict[Any, list[Tensor]]:
     """Sorts the plain tensors by the process groups that hold their other parts."""
-    shards = {} if model is None else megatron.shards(model)
-    wrappers = filter(fsdp1.is_wrapper, () if model is None else model.modules())
-    flat = {x.source.held: x.source.cutting for y in wrappers for x in fsdp1.parameters(y)}
+    whole = nn.Module() if model is None else stand_ins.unflattened(model)
+    shards = megatron.shards(whole)
+    flat = {x.source.held: x.source for x in whole.parameters() if isinstance(x, stand_ins.StandIn)}
+    is_flat_and_cut = bool(flat) and any(x.dim is not None for x in shards.values())
     found: dict[Any, list[Tensor]] = {}
     for index, param in enumerate(params):
+        is_unread = model is None and megatron.is_marked(param)
+        is_unread = is_unread and grid.size(megatron.tensor_group(vars(param))) > 1
+        if is_unread or (private.is_flat(param) and param not in flat):
+            raise ValueError(
+                f"Parameter {index} is a shard of FSDP1 or Megatron, and only its module knows the "
+                "other ranks. Pass the module itself, as it is wrapped. FSDP2 needs none."
+            )
         shard = shards.get(param) or sources.marked(vars(param), param.shape)
-        groups = [*flat.get(param, ()), *([shard.group] if shard and shard.dim is not None else [])]
+        groups = [shard.group] if shard and shard.dim is not None else []
         if private.is_local_expert(vars(param)):
             groups.append(megatron.expert_group())
-        if private.is_flat(param) and param not in flat:
-            raise ValueError(
-                f"Parameter {index} is a flat FSDP1 shard, and only the wrapper knows the other "
-                "ranks. Pass the wrapper itself, or shard the model with FSDP2."
-            )
         is_mixed = isinstance(param, DTensor) and any(grid.size(x) > 1 for x in groups)
-        if param.requires_grad and (is_mixed or any(group is None for group in groups)):
+        if param.requires_grad and (is_mixed or is_flat_and_cut or None in groups):
             raise ValueError(
                 f"Parameter {index} is a tensor- or expert-parallel shard whose other parts Muon "
                 "cannot find. Use the clipping of the library that has cut it."
             )
         if not isinstance(param, DTensor):
-            if spec := dtensor.source_of(param).spec:
-                groups += [
-                    spec.mesh.get_group(i)
-                    for i, x in enumerate(spec.placements)
-                    if not x.is_replicate()
-                ]
+            groups += flat[param].cutting if param in flat else _groups_before_ddp(param)
             found.setdefault(tuple(x for x in groups if grid.size(x) > 1), []).append(param)
     return found
+
+
+def _groups_before_ddp(param: Tensor) -> list[dist.ProcessGroup]:
+    """Returns the groups that cut a DTensor which DDP has replaced by its shard."""
+    spec = dtensor.source_of(param).spec
+    placements = enumerate(spec.placements if spec else ())
+    return [spec.mesh.get_group(axis) for axis, x in placements if not x.is_replicate()]
 
 
 def _present(params: Iterable[Tensor]) -> list[Tensor]:

@@ -122,8 +122,8 @@ def _by_megatron(model: nn.Module) -> Found:
             config = module.config
             splits["linear_kv"] = Matrix(split=2, interleave=config.num_query_groups)
         for name, split in splits.items():
-            weights = getattr(module, name, nn.Identity()).parameters(recurse=False)
-            yield from ((x, {"split": split}) for x in weights if x.ndim == 2)
+            weights = private.own_parameters(getattr(module, name, nn.Identity()))
+            yield from ((x, {"split": split}) for leaf, x in weights if leaf.startswith("weight"))
         for weight in (x for x in module.parameters(recurse=False) if x.ndim == 2):
             if " VocabParallelEmbedding " in kind:
                 yield weight, {"role": names.EMBEDDING}

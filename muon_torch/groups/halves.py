@@ -80,7 +80,8 @@ def _for_megatron(group: Group, adam_lr: Any) -> Group:
     Its scheduler sets each rate from `max_lr` and `min_lr`. Its checkpoints find a group by four
     keys, of which it reads only three.
     """
-    factor = 1 if adam_lr is None or not group["lr"] else adam_lr / group["lr"]
+    follows = adam_lr is not None and group["lr"] and group.get("default_config", True)
+    factor = adam_lr / group["lr"] if follows else 1  # `decoupled_lr` stays as it was given.
     limits = {
         key: group[key] and group[key] * factor for key in group.keys() & {"max_lr", "min_lr"}
     }

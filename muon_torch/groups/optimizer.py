@@ -128,7 +128,11 @@ class GroupedOptimizer(torch.optim.Optimizer):
             return
         pairs = zip(groups, self._routes, strict=True)
         kept = [self._sources.routes_of(group["params"], routes) for group, routes in pairs]
-        if kept != self._routes and sum(map(len, kept)) == len(self._dealt):
+        if sum(map(len, kept)) != len(self._dealt):
+            return
+        for copy in set(held_by(groups)).difference(self._sources.among(held_by(groups))):
+            copy.requires_grad_()  # Or its float32 copies would have no state to load into.
+        if kept != self._routes:
             self._routes, self._engine = kept, Engine()
 
     def _assigning(self, group: Group, key: str, value: Any) -> Any:

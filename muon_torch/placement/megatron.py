@@ -4,6 +4,7 @@ A layer's type comes before the attributes of its parameters. Megatron leaves th
 `perform_initialization=False`, and Transformer Engine sets them on layers that it does not cut.
 """
 
+import string
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,9 @@ from muon_torch.placement.source import UNKNOWN, Shard
 from muon_torch.ranks import grid
 
 Attributes = Mapping[str, Any]
+
+# Grouped layers number these names, or put an axis of experts first.
+_CUT_AXES = {"column": {"weight": -2, "bias": -1}, "row": {"weight": -1}}
 
 
 def kinds(module: Any) -> str:
@@ -42,30 +46,25 @@ def shards(model: nn.Module) -> dict[torch.Tensor, Shard]:
         return {}
     gated = {getattr(x, "linear_fc1", None) for x in model.modules() if is_gated(x)}
     found: dict[torch.Tensor, Shard] = {}
-    dense = None
+    whole, dense = set(), None
     for module in model.modules():
-        kind = kinds(module)
+        kind, own = kinds(module), dict(private.own_parameters(module))
         group = getattr(module, "tp_group", None) or getattr(module, "_tp_group", None)
-        is_column = "ColumnParallel" in kind or " VocabParallelEmbedding " in kind
-        if grid.size(group) == 1 and (is_column or "RowParallel" in kind):
-            found |= dict.fromkeys(module.parameters(recurse=False), Shard())
-            continue
-        for name, param in private.own_parameters(module):
-            if is_column and name.startswith(("weight", "bias")):
+        if " GroupedMLP " in kind:  # It lays all of its experts side by side.
+            found |= dict.fromkeys(own.values(), Shard(group, UNKNOWN))
+        elif (mode := _parallel_mode(module)) in _CUT_AXES:
+            for name, param in own.items():
                 stride = 2 if module in gated else getattr(param, "partition_stride", 1)
-                found[param] = _cut(param.shape, group, 0, stride)
-            elif "RowParallel" in kind and name.startswith("weight"):
-                found[param] = _cut(param.shape, group, 1, getattr(param, "partition_stride", 1))
-            elif " GroupedMLP " in kind:  # It lays all of its experts side by side.
-                found[param] = Shard(None, UNKNOWN)
-            elif " TELinear " in kind:
-                found[param] = Shard(group)
-        if is_column and dense is None and not getattr(module, "is_expert", False):
-            dense = None if hasattr(module, "num_gemms") else group  # Those are experts too.
+                axis = _CUT_AXES[mode].get(name.rstrip(string.digits))
+                found[param] = _cut(param.shape, group, axis, stride) if axis else Shard(group)
+            is_expert = getattr(module, "is_expert", False) or "Grouped" in kind
+            dense = group if dense is None and not is_expert else dense
+        elif getattr(module, "tp_size", None) == 1:
+            whole.update(own.values())
     for param in model.parameters() if found else ():
         if param not in found:
-            is_ours = private.is_local_expert(vars(param))
-            found[param] = marked(vars(param), param.shape) or Shard(None if is_ours else dense)
+            shard = None if param in whole else marked(vars(param), param.shape)
+            found[param] = shard or Shard(None if private.is_local_expert(vars(param)) else dense)
     return found
 
 
@@ -75,16 +74,8 @@ def marked(attributes: Attributes, shape: tuple[int, ...]) -> Shard | None:
         return None
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return None
-    state = sys.modules.get("megatron.core.parallel_state")
-    if state is None or not state.model_parallel_is_initialized():
-        return Shard(None, UNKNOWN)
-    group = state.get_tensor_model_parallel_group()
-    if attributes.get("expert_tp") or private.is_local_expert(attributes):
-        group = state.get_expert_tensor_parallel_group()
-    dim = attributes.get("partition_dim", UNKNOWN)
-    if grid.size(group) == 1:
-        return None
-    if dim == UNKNOWN:
+    group, dim = tensor_group(attributes), attributes.get("partition_dim", UNKNOWN)
+    if group is None or (dim == UNKNOWN and grid.size(group) > 1):
         return Shard(group, UNKNOWN)
     return _cut(shape, group, dim, attributes.get("partition_stride", 1))
 
@@ -94,6 +85,14 @@ def gradient(param: torch.Tensor) -> torch.Tensor | None:
     if param.grad is not None or not param.requires_grad:
         return param.grad
     return getattr(param, "main_grad", None)
+
+
+def tensor_group(attributes: Attributes) -> Any:
+    """Returns the ranks that cut such a parameter by default, or None if there is no such group."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    if attributes.get("expert_tp") or private.is_local_expert(attributes):
+        return state and state.get_expert_tensor_parallel_group(check_initialized=False)
+    return state and state.get_tensor_model_parallel_group(check_initialized=False)
 
 
 def expert_group() -> Any:
@@ -115,5 +114,15 @@ def data_parallel_groups(module: Any) -> tuple[Any, Any] | None:
     return module.dp_cp_group, module.expt_dp_group
 
 
+def _parallel_mode(module: Any) -> str | None:
+    """Transformer Engine is not told the mode of experts, so the type comes first."""
+    kind = kinds(module)
+    if "ColumnParallel" in kind or " VocabParallelEmbedding " in kind:
+        return "column"
+    return "row" if "RowParallel" in kind else getattr(module, "parallel_mode", None)
+
+
 def _cut(shape: tuple[int, ...], group: Any, dim: int, stride: int) -> Shard:
-    return Shard(group, dim, ((shape[dim] // stride,) * grid.size(group),) * stride)
+    if grid.size(group) == 1:
+        return Shard()
+    return Shard(group, dim % len(shape), ((shape[dim] // stride,) * grid.size(group),) * stride)

@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 
 from benchmarks.torch_mesh_meter import Meter
 from muon_parity.oracle import as_float64, relative_error
@@ -128,7 +130,42 @@ def _pipeline():
     return norms
 
 
-@pytest.mark.parametrize("scenario", [_mixed_meshes, _pipeline])
+class _Weighted(nn.Module):
+    """Has the gradients `GRADS`."""
+
+    GRADS = (gaussian((7, 6), "w"), gaussian((3,), "bias"))
+
+    def __init__(self):
+        super().__init__()
+        self.w, self.bias = (nn.Parameter(torch.zeros_like(grad)) for grad in self.GRADS)
+
+    def forward(self):
+        return (self.w * self.GRADS[0]).sum() + (self.bias * self.GRADS[1]).sum()
+
+
+def _plain_shards():
+    grid, expected = mesh(copies=2, tp=2), whole_norm(_Weighted.GRADS)
+    model = _Weighted()
+    placed(grid["tp"], w=[Shard(0)], bias=[Replicate()])(model)
+    _pre_dp_module_transform(model)
+    model.w.grad = model.GRADS[0].chunk(2)[grid["tp"].get_local_rank()].clone()
+    model.bias.grad = model.GRADS[1].clone()
+    models = [model]
+    for strategy, views in ("FULL_SHARD", False), ("HYBRID_SHARD", True), ("NO_SHARD", True):
+        groups = (grid.get_group("tp"), grid.get_group("copies")) if "HYB" in strategy else None
+        options = {"device_id": torch.device("cpu"), "use_orig_params": views}
+        models += [
+            FullyShardedDataParallel(_Weighted(), groups, ShardingStrategy[strategy], **options)
+        ]
+        models[-1]().backward()
+    norms = [clip_grad_norm_(model, 0.5) for model in models]
+    for model, norm in zip(models, norms, strict=True):
+        assert relative_error(norm, expected) < 1e-6
+        assert relative_error(clip_grad_norm_(model, math.inf), 0.5) < 1e-6
+    return norms
+
+
+@pytest.mark.parametrize("scenario", [_mixed_meshes, _pipeline, _plain_shards])
 def test_each_element_counts_once_and_all_ranks_agree(scenario):
     first, *others = run_on_ranks(scenario, 4)
     assert_identical(others, [first] * 3)

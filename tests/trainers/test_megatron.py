@@ -1,105 +1,421 @@
-"""Megatron's shards are refused by their cause, and its layers train where they are whole."""
+"""Megatron-Core's layers, wrappers and checkpoints on four ranks, against the oracle."""
 
-import contextlib
-import importlib
+import copy
+import functools
+import math
+import random
+import types
+from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from muon_parity.oracle import Oracle, Rule, relative_error
-from muon_torch import Muon, clip_grad_norm_
+from muon_parity.oracle import Rule, relative_error
+from muon_torch import Attention, Muon, QKClip, clip_grad_norm_, explain
 from tests.torch_twin.ranks import run_on_ranks
-from tests.torch_twin.trial import assert_identical, gaussian, snapshot
-from tests.trainers import flat_trial as trial
+from tests.trainers import flat_trial, stored, zero_trial
+from tests.trainers import megatron_trial as trial
+from tests.trainers.megatron_trial import DECAY, EXPERTS, RATE, Whole, gpt, in_ddp, parallel
+from tests.variant_cases import assert_same_figures
 
 pytestmark = pytest.mark.trainers
 
-RULES = {"*": "muon"}
+CLIP, ADAM_RATE, TABLE_RATE = 3.0, 0.04, 0.07
+NEURONS = {"normuon": True, "hyperball": True}
 
 
-@contextlib.contextmanager
-def tensor_parallel(size):
-    state = importlib.import_module("megatron.core.parallel_state")
-    state.initialize_model_parallel(size, create_gloo_process_groups=False)
-    try:
-        yield
-    finally:
-        state.destroy_model_parallel()
+def qk_clip(config):
+    heads = config.num_attention_heads, config.num_query_groups
+    attention = Attention(*heads, qkv="linear_qkv", interleaved=True)
+    return QKClip({"*.self_attention": attention}, trial.THRESHOLD)
 
 
-def layers(**options):
-    """Returns a column and a row layer, each with a gradient."""
-    from megatron.core import ModelParallelConfig, tensor_parallel
+def trains(_, layout, model=(), given="ddp", resumes=False, make=gpt, **options):
+    """`Muon` by itself, behind `clip_grad_norm_`."""
+    with parallel(**layout) as sizes:
+        (module,) = chunks = make(sizes, **dict(model))
+        whole, told = Whole(chunks), {}
+        if given == "ddp":
+            (module,) = in_ddp(chunks)
+        else:
+            told = {"process_group": trial.load_megatron().get_data_parallel_group()}
+        params = {"named": [*module.named_parameters()], "bare": [*module.parameters()]}
+        if options.get("qk_clip"):
+            options["qk_clip"] = qk_clip(whole.config)
+        build = functools.partial(Muon, params.get(given, module), RATE, weight_decay=DECAY, **told)
+        optimizer, oracle = build(**options), whole.oracle(**options)
+        prefix = "module." * (given == "ddp")
 
-    options |= {"config": ModelParallelConfig(use_cpu_initialization=True), "bias": False}
-    options |= {"init_method": nn.init.normal_, "skip_bias_add": False}
-    torch.manual_seed(0)
-    model = nn.ModuleDict()
-    model["column"] = tensor_parallel.ColumnParallelLinear(6, 16, **options)
-    model["row"] = tensor_parallel.RowParallelLinear(16, 6, input_is_parallel=True, **options)
-    for name, param in model.named_parameters():
-        param.grad = gaussian(param.shape, name)
-    return model
+        def step(number):
+            grads, inputs = whole.gradients(number), {}
+            if "qk_clip" in options:
+                own = whole.max_logits(number, own=True)
+                inputs = {"max_logits": {prefix + name: x for name, x in own.items()}}
+            optimizer.step(**inputs)
+            oracle.step(grads, whole.max_logits(number) if inputs else ())
 
-
-def refuses_shards(_):
-    with tensor_parallel(2):
-        for name, layer in layers().items():
-            for params in nn.ModuleDict({name: layer}), [(f"{name}.weight", layer.weight)]:
-                with pytest.raises(ValueError, match=f"'{name}.weight' is a tensor-parallel shard"):
-                    Muon(params)
-            before = layer.weight.grad.clone()
-            with pytest.raises(ValueError, match="tensor- or expert-parallel shard"):
-                clip_grad_norm_(layer.parameters(), 1.0)
-            assert torch.equal(layer.weight.grad, before)
-    with tensor_parallel(1), pytest.raises(ValueError, match="tensor-parallel shard"):
-        Muon(layers(tp_group=dist.group.WORLD))
-
-
-def trains_whole_layers(_):
-    with tensor_parallel(1):
-        model = layers()
-        start = {name: x.detach().double().numpy() for name, x in model.named_parameters()}
-        grads = {name: x.grad.double().numpy() for name, x in model.named_parameters()}
-        norm = np.sqrt(sum((x**2).sum() for x in grads.values()))
-        assert relative_error(clip_grad_norm_(model.parameters(), np.inf), norm) < 1e-6
-        Muon(model, 1.0, rules=RULES, process_group=dist.group.WORLD).step()
-    expected = Oracle(dict(start), dict.fromkeys(start, Rule()), 1.0).step(grads)
-    for name, param in model.named_parameters():
-        assert relative_error(param.detach().numpy() - start[name], expected[name]) < trial.LIMIT
+        step(0)
+        with whole.counting(**options):
+            step(1)
+        if resumes:
+            saved, optimizer = copy.deepcopy(optimizer.state_dict()), build(**options)
+            optimizer.load_state_dict(saved)
+        step(2)
+        whole.assert_is(oracle)
+        if options.get("diagnostics") and layout.get("ep", 1) == 1:
+            figures = {k.removeprefix(prefix): x for k, x in optimizer.diagnostics().items()}
+            assert_same_figures(figures, oracle.figures, 1e-2)
 
 
-def refuses_main_grad(_):
-    with tensor_parallel(1):
-        model = layers()
-        for param in model.parameters():  # As Megatron's DDP does, which needs CUDA.
-            param.main_grad, param.grad = param.grad, None
-        optimizer = Muon(model, rules=RULES)
-        before = snapshot(optimizer)
-        with pytest.raises(ValueError, match=r"'column\.weight' has its gradient in main_grad"):
-            optimizer.step()
-        assert_identical(snapshot(optimizer), before)
-        with pytest.raises(ValueError, match="main_grad"):
-            clip_grad_norm_(model.parameters(), 1.0)
+def marked(shape, dim=None):
+    param = nn.Parameter(torch.empty(shape))
+    param.tensor_model_parallel = True
+    vars(param).update({} if dim is None else {"partition_dim": dim, "partition_stride": 1})
+    return param
 
-        start = model["row"].weight.clone()
+
+def engine_layer(kind, shape, mode=None, group=None, leaves=("weight",), told=True):
+    """Stands for a layer of Transformer Engine, as its source and Megatron's describe it.
+
+    It marks even a weight that it does not cut, and is `told` nothing of how experts are cut.
+    """
+    layer = type(kind, (nn.Module,), {"__module__": "megatron.core.extensions"})()
+    layer._tp_group, layer.parallel_mode = group, mode if told else None
+    layer.tp_group, layer.tp_size = (group, group.size()) if told and mode else (None, 1)
+    for leaf in leaves:
+        setattr(layer, leaf, marked(shape, int(layer.parallel_mode == "row")))
+    return layer
+
+
+def with_other_layers(sizes):
+    """Has stand-ins for Transformer Engine, for an adapter, and for Mamba's convolution."""
+    (model,) = gpt(sizes, num_layers=1, add_bias_linear=False)
+    block, group = model.decoder.layers[0], model.pg_collection.tp
+    column = functools.partial(engine_layer, mode="column", group=group)
+    row = functools.partial(engine_layer, mode="row", group=group)
+    for parent, name in (block.self_attention, "linear_qkv"), (block.mlp, "linear_fc1"):
+        layer = column("TELayerNormColumnParallelLinear", getattr(parent, name).weight.shape)
+        layer.layer_norm_weight = nn.Parameter(torch.empty(10))
+        setattr(parent, name, layer)
+    block.mlp.linear_fc2 = row("TERowParallelLinear", (10, 14))
+    block.duplicated = engine_layer("TELinear", (6, 10), group=group)
+    block.column = column("TELinear", (3, 10))
+    block.experts = type("TEGroupedMLP", (nn.Module,), {"__module__": "megatron.core"})()
+    block.experts.config, grouped = model.config, {"leaves": ("weight0", "weight1"), "told": False}
+    block.experts.linear_fc1 = column("TEColumnParallelGroupedLinear", (8, 10), **grouped)
+    block.experts.linear_fc2 = row("TERowParallelGroupedLinear", (10, 4), **grouped)
+    block.adapter = nn.ModuleDict({"down": nn.Linear(10, 2, False), "row": nn.Linear(3, 7, False)})
+    block.adapter["row"].weight = marked((7, 3), 1)
+    block.conv1d = nn.Conv1d(3, 3, 4, groups=3, bias=False)
+    block.conv1d.weight = marked((3, 1, 4))
+    return [model]
+
+
+def splits_as_the_attention_does(_):
+    with parallel() as sizes:
+        (model,) = gpt(sizes, add_bias_linear=False, attention_output_gate=True)
+        attention, name = model.decoder.layers[0].self_attention, "self_attention.linear_qkv.weight"
+        weight = attention.linear_qkv.weight
+        weight.data = torch.arange(weight.numel()).float().view_as(weight)
+        query, key, value, gate = attention.get_query_key_value_tensors(
+            torch.eye(10)[:, None], output_gate=True
+        )
+        stated = Whole([model]).rule(name).matrices(weight.shape)
+        for used, matrix in zip((query, gate, key, value), stated, strict=True):
+            assert used.flatten(1).T.tolist() == matrix.tolist()
+
+
+def is_explained(_):
+    tables = []
+    for tp in 1, 4:
+        with parallel(tp=tp) as sizes:
+            tables.append(str(explain(*gpt(sizes, **EXPERTS))))
+    assert tables[0] == tables[1]
+
+
+def goes_on_as_the_release_did(_):
+    """That kept each fused projection whole."""
+    saved = torch.load(trial.STORED)
+    with parallel() as sizes:
+        chunks = gpt(sizes, **trial.STORED_MODEL)
+        whole, optimizer = Whole(chunks), Muon(chunks[0])
+        oracle = whole.oracle()
+        oracle.rules = {k: Rule() if x.kind == "muon" else x for k, x in oracle.rules.items()}
+        chunks[0].load_state_dict(saved["model"], strict=False)
+        optimizer.load_state_dict(saved["optimizer"])
+        for step in range(stored.STEPS + 2):
+            oracle.step(whole.gradients(step))
+            if step >= stored.STEPS:
+                optimizer.step()
+        whole.assert_is(oracle)
+
+
+def trains_under_zero(_):
+    with parallel(tp=2) as sizes:
+        (model,) = chunks = gpt(sizes)
+        whole, optimizer = Whole(chunks), Muon(model, RATE, weight_decay=DECAY, normuon=True)
+        state = vars(trial.load_megatron())  # DeepSpeed asks for these by their former names.
+        former = {k.replace("get_tensor_model", "get_model"): x for k, x in state.items()}
+        engine, *_ = zero_trial.load_deepspeed().initialize(
+            model=model,
+            optimizer=optimizer,
+            config=zero_trial.configuration(2),
+            mpu=types.SimpleNamespace(**former | state),
+        )
+        model.forward = lambda grads: sum(
+            (x * whole.cut(name, grads[name]).float()).sum() for name, x in whole.params.items()
+        )
+        oracle = whole.oracle(normuon=True)
+        for step in range(3):
+            oracle.step(grads := whole.gradients(step))
+            model.zero_grad()
+            engine.backward(engine(grads))
+            with whole.counting():
+                engine.step()
+        whole.assert_is(oracle)
+
+
+def at_random(folder, seed):
+    pick = random.Random(seed).choice
+    tp, ep = pick([1, 2, 2, 4]), pick([1, 1, 2, 4])
+    layout = {"tp": tp, "ep": ep, "etp": pick([1, 4 // ep]) if ep > 1 else tp}
+    model = {"hidden_size": pick([7, 10, 13]), "ffn_hidden_size": pick([4, 20, 36])}
+    model |= {"num_attention_heads": pick([4, 8]), "num_query_groups": pick([1, 2, 4])}
+    model |= {"kv_channels": pick([2, 6]), "gated_linear_unit": pick([True, False])}
+    model |= (EXPERTS | {"moe_layer_freq": [0, 1]}) if ep > 1 or pick([True, False]) else {}
+    variants = [
+        *({name: True} for name in ("normuon", "hyperball", "qk_clip", "cautious_weight_decay")),
+        *({name: True} for name in ("diagnostics", "offload_state")),
+        *({name: "int8"} for name in ("momentum_dtype", "wire_dtype")),
+        {"dion_fraction": 0.5},
+    ]
+    options = {k: v for variant in variants if pick([True, False]) for k, v in variant.items()}
+    if "qk_clip" in options:
+        options.pop("hyperball", None)  # They do not combine.
+    if options.keys() & {"momentum_dtype", "wire_dtype"}:  # So that no code flips by rounding.
+        model["dtype"] = torch.float64
+    trains(folder, layout, model, resumes=True, **options)
+
+
+def is_clipped(_, layout, model=(), make=gpt):
+    with parallel(**layout) as sizes:
+        chunks = make(sizes, **dict(model))
+        whole, (module,) = Whole(chunks), in_ddp(chunks)
+        stages = trial.load_megatron().get_pipeline_model_parallel_group()
+        lists = [[*module.parameters()]] * ("tp" not in layout)
+        for params, order in (module, 2), (module, math.inf), *((x, 2) for x in lists):
+            grads = whole.gradients(0)
+            expected = trial.norm(grads, order)
+            norm = clip_grad_norm_(params, 1.0, order, pipeline_group=stages)
+            assert relative_error(norm, expected) < 1e-6
+            for name, x in whole.params.items():
+                assert relative_error(x.main_grad, whole.cut(name, grads[name]) / expected) < 1e-5
+
+
+class Wrapped:
+    """A run inside Megatron's optimizer, under its scheduler."""
+
+    def __init__(self, sizes, model=(), precision=None, by_hand=False, config=(), **options):
+        from megatron.core.optimizer import OptimizerConfig
+        from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+        import muon_torch.megatron
+
+        dtype = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+        self.chunks = gpt(sizes, dtype, **dict(model))
+        self.whole, self.options = Whole(self.chunks), options
+        config = dict(config) | ({precision: True} if precision else {})
+        config |= {"lr": RATE, "min_lr": 0.0, "weight_decay": DECAY, "clip_grad": CLIP}
+        self.config = OptimizerConfig(**config, adam_beta2=0.9, initial_loss_scale=8.0)
+        if options.get("qk_clip"):
+            maxima = lambda: self.whole.max_logits(self.scheduler.num_steps, own=True)  # noqa: E731
+            options = options | {"qk_clip": qk_clip(self.whole.config), "max_logits": maxima}
+        build = wrapped_by_hand if by_hand else muon_torch.megatron.optimizer
+        self.optimizer = build(self.config, in_ddp(self.chunks), **options)
+        self.scheduler = OptimizerParamScheduler(
+            self.optimizer, 0.0, RATE, 0.0, 0, 8, "linear", DECAY, DECAY, 8, "constant"
+        )
+
+    def oracle(self):
+        options = {k: v for k, v in self.options.items() if k != "layer_wise"}
+        adam_rate = options.pop("adam_lr", RATE)
+        if self.config.decoupled_lr:
+            tables = "*word_embeddings*", "output_layer*"
+            options["lr_scale"] = dict.fromkeys(tables, self.config.decoupled_lr / adam_rate)
+        return self.whole.oracle(
+            learning_rate=lambda step: RATE * (1 - step / 8),
+            adam_learning_rate=lambda step: adam_rate * (1 - step / 8),
+            **{"adam_b2": 0.9, "adam_weight_decay": DECAY} | options,
+        )
+
+    def step(self, oracle):
+        self.optimizer.zero_grad()
+        grads = self.whole.gradients(oracle.count, self.optimizer.get_loss_scale().item())
+        has_stepped, norm, _ = self.optimizer.step()
+        assert has_stepped and relative_error(norm, trial.norm(grads)) < 1e-6
+        self.scheduler.step(1)
+        maxima = self.whole.max_logits(oracle.count) if "qk_clip" in self.options else ()
+        oracle.step({name: x * CLIP / trial.norm(grads) for name, x in grads.items()}, maxima)
+
+    def sharded(self, **keywords):
+        models = {f"model{i}": x.sharded_state_dict() for i, x in enumerate(self.chunks)}
+        return models | {"optimizer": self.optimizer.sharded_state_dict(models, **keywords)}
+
+
+def wrapped_by_hand(config, chunks, **options):
+    from megatron.core.optimizer import Float16OptimizerWithFloat16Params, _get_param_groups
+
+    groups, copies = _get_param_groups(chunks, config, None), chunks[0].dp_cp_group
+    muon = Muon(groups, config.lr, adam_b2=config.adam_beta2, process_group=copies, **options)
+    return Float16OptimizerWithFloat16Params(muon, config, None, lambda *_: None)
+
+
+def is_wrapped(folder, layout, later=None, **case):
+    """Resumes on the `later` layout from a distributed checkpoint, or else from a `state_dict`."""
+    with parallel(**layout) as sizes:
+        from megatron.core import dist_checkpointing
+
+        run = Wrapped(sizes, **case)
+        oracle = run.oracle()
+        run.step(oracle)
+        with run.whole.counting(**run.options):
+            run.step(oracle)
+        run.whole.assert_is(oracle)
+        if later:
+            folder.mkdir(exist_ok=True)
+            dist_checkpointing.save(run.sharded(), str(folder))
+        else:
+            saved = {f"model{i}": x.state_dict() for i, x in enumerate(run.chunks)}
+            saved = copy.deepcopy(saved | {"optimizer": run.optimizer.state_dict()})
+    with parallel(**later or layout) as sizes:
+        run = Wrapped(sizes, **case)
+        if later:
+            saved = dist_checkpointing.load(run.sharded(is_loading=True), str(folder))
+        for i, chunk in enumerate(run.chunks):
+            chunk.load_state_dict(saved[f"model{i}"])
+        run.optimizer.load_state_dict(saved["optimizer"])
+        run.scheduler.step(2)
+        run.step(oracle)
+        run.step(oracle)
+        run.whole.assert_is(oracle)
+
+
+def refuses(_):
+    with parallel(tp=2) as sizes:
+        from muon_torch.megatron import optimizer
+
+        clip = qk_clip(gpt(sizes)[0].config)
+        for message, case in {
+            "use_distributed_optimizer": {"config": {"use_distributed_optimizer": True}},
+            "optimizer_cpu_offload": {"config": {"optimizer_cpu_offload": True}},
+            "no loss scaling": {"layer_wise": True, "precision": "fp16"},
+            "no distributed checkpoints": {"layer_wise": True},
+            "cannot follow": {"layer_wise": True, "precision": "bf16", "qk_clip": True},
+            "would replace lr": {"lr": 0.1},
+            "'output_layer.weight' has the rule 'frozen'": {"rules": {"output_layer.*": "frozen"}},
+            "linear_qvk": {"rules": {"*.linear_qvk.*": "adamw"}},
+        }.items():
+            with pytest.raises(ValueError, match=message):
+                Wrapped(sizes, **case)
+        with pytest.raises(ValueError, match="qk_clip needs max_logits"):
+            optimizer(Wrapped(sizes).config, in_ddp(gpt(sizes)), qk_clip=clip)
+        with pytest.raises(ValueError, match="Pass the module"):
+            clip_grad_norm_(gpt(sizes, **UNSET)[0].parameters(), 1.0)
+        with pytest.raises(ValueError, match="only a slice of each gradient"):
+            Muon(*in_ddp(gpt(sizes), use_distributed_optimizer=True))
+
+
+def refuses_unknown_shards(_):
+    with parallel(tp=2) as sizes:
+        from megatron.core.transformer.moe import experts
+
+        (model,) = gpt(sizes, **EXPERTS)
+        with mock.patch.object(experts.gg, "assert_grouped_gemm_is_available"):  # A CUDA kernel.
+            model.experts = experts.GroupedMLP(4, model.config, model.pg_collection)
+        with pytest.raises(ValueError, match=r"'experts\.weight1'.*GroupedMLP"):
+            Muon(model)
+
+        (model,) = gpt(sizes)
+        model.decoder.layers[0].adapter = adapter = nn.Linear(10, 3, bias=False)
         for param in model.parameters():
-            param.grad = param.main_grad
-        optimizer.step()
-        assert not torch.equal(model["row"].weight, start)
+            param.grad = torch.ones_like(param)
+        adapter.weight.grad *= dist.get_rank()  # As if it were cut, and did not say so.
+        with pytest.raises(ValueError, match=r"replicas of '.*adapter\.weight' have different"):
+            Muon(model).step()
+        adapter.weight.tensor_model_parallel = True
+        with pytest.raises(ValueError, match=r"adapter\.weight' is a tensor-parallel shard"):
+            Muon(model)
 
 
-SCENARIOS = {x.__name__: x for x in (refuses_shards, trains_whole_layers, refuses_main_grad)}
+def case(function, layout, **keywords):
+    return functools.partial(function, layout=layout, **keywords)
+
+
+BF16, UNSET = {"precision": "bf16"}, {"perform_initialization": False}
+SHARED = EXPERTS | {"moe_shared_expert_intermediate_size": 8, "moe_shared_expert_gate": True}
+LATE_EXPERTS = EXPERTS | {"moe_layer_freq": [0, 1]}
+SCENARIOS = {
+    "trains in its DDP": case(trains, {"tp": 2}),
+    "trains fewer query groups than ranks": case(trains, {"tp": 4}, model=UNSET, given="module"),
+    "trains gated attention, named": case(
+        trains, {"tp": 2}, model={"attention_output_gate": True} | UNSET, given="named"
+    ),
+    "trains bare parameters": case(trains, {"tp": 2}, model={"tied": True}, given="bare"),
+    "trains experts": case(trains, {"tp": 2, "ep": 2, "etp": 1}, model=SHARED),
+    "trains cut experts": case(trains, {"ep": 2, "etp": 2}, model=EXPERTS | UNSET),
+    "trains other layers": case(trains, {"tp": 2}, make=with_other_layers),
+    "rounds at random": case(
+        trains, {"tp": 2}, model={"dtype": torch.bfloat16}, stochastic_rounding=True, resumes=True
+    ),
+    **{f"trains layout {i}": functools.partial(at_random, seed=i) for i in range(2)},
+    "clips shards": case(is_clipped, {"tp": 2, "ep": 2}, model=SHARED | {"add_qkv_bias": True}),
+    "clips a list of experts": case(is_clipped, {"ep": 2}, model=EXPERTS),
+    "clips other layers": case(is_clipped, {"tp": 2}, make=with_other_layers),
+    "clips stages": case(is_clipped, {"tp": 2, "pp": 2}, model={"tied": True} | UNSET),
+    "is wrapped in fp32": case(
+        is_wrapped, {"tp": 2}, model=UNSET, adam_lr=ADAM_RATE, config={"decoupled_lr": TABLE_RATE}
+    ),
+    "is wrapped in fp16": case(
+        is_wrapped, {"tp": 2}, precision="fp16", qk_clip=True, adam_weight_decay=0.3
+    ),
+    "is wrapped by hand": case(is_wrapped, {"tp": 2}, by_hand=True, adam_lr=ADAM_RATE, **BF16),
+    "resumes by hand": case(is_wrapped, {"tp": 2}, later={"tp": 4}, by_hand=True, **BF16),
+    "resumes on more ranks": case(
+        is_wrapped, {"tp": 2}, later={"tp": 4}, momentum_dtype="int8", **NEURONS | BF16
+    ),
+    "resumes stages and experts": case(
+        is_wrapped, {"pp": 2, "ep": 2}, later={"tp": 2, "ep": 2}, model=LATE_EXPERTS, **NEURONS
+    ),
+    "resumes virtual chunks": case(
+        is_wrapped,
+        {"tp": 2, "pp": 2, "virtual": 2},
+        later={"pp": 2},
+        model={"num_layers": 4, "tied": True},
+        **BF16,
+    ),
+    "resumes layer-wise": case(
+        is_wrapped,
+        {"tp": 2, "ep": 2, "etp": 1},
+        later={"ep": 2},
+        model=EXPERTS,
+        layer_wise=True,
+        **NEURONS | BF16,
+    ),
+}
+for plain in (
+    *(splits_as_the_attention_does, is_explained, goes_on_as_the_release_did),
+    *(refuses, refuses_unknown_shards, trains_under_zero),
+):
+    SCENARIOS[plain.__name__.replace("_", " ")] = plain
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return run_on_ranks(trial.run_each, 2, SCENARIOS, tmp_path_factory.mktemp("megatron"))
+    return run_on_ranks(flat_trial.run_each, 4, SCENARIOS, tmp_path_factory.mktemp("megatron"))
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_on_two_ranks_it(ranks, name):
-    trial.results(ranks, name)
+def test_on_four_ranks_it(ranks, name):
+    flat_trial.results(ranks, name)
