@@ -1,6 +1,5 @@
 """What the stages of a step work on, and what they hand to the last one."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,27 +14,16 @@ from muon_torch.plan.member import GRAD, STEP, WEIGHT
 from muon_torch.ranks.ordering import Ordering
 
 
-@dataclasses.dataclass(frozen=True)
-class Operands:
-    """All that is new in a step.
+class Operands(NamedTuple):
+    """All that is new in a step."""
 
-    Attributes:
-        tensors: This rank's gradients, weights and state, at the members' `positions`.
-        options: Each group's options.
-        rates: Each group's learning rate.
-        inputs: The keywords of `step` that are for variants.
-        ordering: What starts every collective of the step.
-        cache: The plan's.
-        scratch: What one stage leaves for a later one.
-    """
-
-    tensors: list[torch.Tensor]
-    options: Sequence[Options]
+    tensors: list[torch.Tensor]  # This rank's gradients, weights and state.
+    options: Sequence[Options]  # By group, like the rates.
     rates: Sequence[float | torch.Tensor]
-    inputs: Mapping[str, Any]
-    ordering: Ordering
-    cache: dict[Any, Any]
-    scratch: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    inputs: Mapping[str, Any]  # The keywords of `step` that are for variants.
+    ordering: Ordering  # What starts every collective of the step.
+    cache: dict[Any, Any]  # It lasts as long as the plan.
+    scratch: dict[Any, Any]  # What one stage leaves for a later one.
 
 
 class Pieces(NamedTuple):
@@ -55,20 +43,14 @@ class Batch:
 
     A stage sees this rank's part of the slabs either as pieces, which share the memory of the
     weights and the state, or as a copy that is stacked as (slabs, *outputs, *inputs).
-
-    Attributes:
-        plan: Where it lies.
-        operands: The step.
-        first: One of its parameters, whose options hold for all.
-        view: The matrices of the whole slabs, stacked.
-        options: The options of its group.
-        visiting: By slot, the copies on the device that stand for offloaded state.
     """
 
     def __init__(self, plan: BatchPlan, operands: Operands) -> None:
-        self.plan, self.operands, self.first, self.view = plan, operands, plan.first, plan.view
+        self.plan, self.operands = plan, operands
+        self.first = plan.first  # One of its parameters, whose options hold for all.
+        self.view = plan.view  # The matrices of the whole slabs, stacked.
         self.options = operands.options[plan.first.group]
-        self.visiting: dict[str, Pieces] = {}
+        self.visiting: dict[str, Pieces] = {}  # By slot, the device's copies of offloaded state.
 
     @property
     def sent(self) -> "Batch":
@@ -163,49 +145,34 @@ class StackedState:
         self._batch = batch
 
     def __getitem__(self, slot: str) -> torch.Tensor:
-        if slot in self._batch.first.starts:
-            return torch.cat(self._neurons(slot))
-        return self._batch.stack(self._batch.pieces(slot))
+        pieces = self._batch.pieces(slot)
+        return torch.cat(pieces) if slot in self._batch.first.starts else self._batch.stack(pieces)
 
     def __setitem__(self, slot: str, stacked: torch.Tensor) -> None:
-        batch = self._batch
-        if slot in batch.first.starts:
-            copy(stacked.split(batch.plan.sizes), self._neurons(slot))
-        else:
-            copy(batch.divide(stacked).views(), batch.pieces(slot))
-
-    def _neurons(self, slot: str) -> list[torch.Tensor]:
-        tensors = self._batch.operands.tensors
-        return [window.of(tensors[at]) for at, window in self._batch.plan.neurons(slot)]
+        batch, by_run = self._batch, slot in self._batch.first.starts
+        parts = stacked.split(batch.plan.sizes) if by_run else batch.divide(stacked).views()
+        copy(parts, batch.pieces(slot))
 
 
 class Update(NamedTuple):
     """The step W = factor (W - rate (gain direction + decay mask W)), for one batch.
 
-    Attributes:
-        direction: The result of Newton-Schulz, or Adam's direction.
-        gain: A positive number, or a tensor that broadcasts to the stacked direction.
-        decay: The weight decay.
-        decay_mask: Says from a direction and its weights where decay acts; None is everywhere.
-        factor: A tensor that broadcasts to the stacked weights; None is 1.
-        neuron_gain: A further gain for each neuron of the whole slabs; None is 1. It is part of
-            `gain` once all variants have acted.
-        at_random: Whether new half-precision weights are rounded at random.
+    Its tensors broadcast to the stacked weights.
     """
 
-    direction: Pieces
-    gain: float | torch.Tensor
+    direction: Pieces  # The result of Newton-Schulz, or Adam's direction.
+    gain: float | torch.Tensor  # A number is positive.
     decay: float
+    # Says from a direction and its weights where decay acts.
     decay_mask: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
     factor: torch.Tensor | None = None
-    neuron_gain: torch.Tensor | None = None
-    at_random: bool = False
+    neuron_gain: torch.Tensor | None = None  # For the whole slabs. It joins `gain` in the end.
+    at_random: bool = False  # Whether new half-precision weights are rounded at random.
 
     def by_neuron(self, gain: torch.Tensor) -> "Update":
         """Returns the update with each neuron of the whole slabs multiplied by its gain."""
-        return self._replace(
-            neuron_gain=gain if self.neuron_gain is None else gain * self.neuron_gain
-        )
+        before = self.neuron_gain
+        return self._replace(neuron_gain=gain if before is None else gain * before)
 
 
 def copy(sources: Sequence[torch.Tensor], places: Sequence[torch.Tensor]) -> None:

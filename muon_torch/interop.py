@@ -74,7 +74,7 @@ def save(path: Path, optimizer: Muon, *, names: Names | None = None) -> None:
 
     def fetch(name: str, slot: str) -> np.ndarray:
         tensor = _current(held[name], peek(optimizer.state, held[name].param), slot)
-        return _as_bytes(_gathered(name, tensor, grids)).cpu().numpy()
+        return _as_bytes(_gathered(tensor, grids)).cpu().numpy()
 
     held, writer = _agreed(groups, prepare)
     writes = all(dist.get_rank() == min(group.peers.ranks) for group in groups)
@@ -141,7 +141,7 @@ def _sync_groups(optimizer: Muon, grids: grid.Grids, replicas: Any) -> list[agre
     _check_optimizer(optimizer)
     listed = map(dtensor.source_of, (*sources.held_by(optimizer.param_groups), *optimizer._frozen))
     places = [(x.device, grids[x.factors]) for x in listed if x.is_here]
-    return agreement.sync_groups(places, grids[(replicas,)] if replicas else None)
+    return agreement.sync_groups(places, grids[(replicas,)])
 
 
 def _agreed(groups: list[agreement.SyncGroup], prepare: Callable[[], tuple[_T, list[str]]]) -> _T:
@@ -170,25 +170,20 @@ def _holdings(optimizer: Muon, saving: bool) -> dict[str, _Held]:
     for param, route, chosen in found:
         name, stored = route.param.name, peek(optimizer.state, param)
         sources.check_not_flat(name, param)
-        if (
-            param in shards
-            or private.spec_before_ddp(param)
-            or private.is_local_expert(vars(param))
-        ):
+        (source := dtensor.source_of(param)).check(name)
+        is_hidden = source.spec and not private.spec(param)  # DDP has made it a plain tensor.
+        if is_hidden or param in shards or private.is_local_expert(vars(param)):
             raise ValueError(
                 f"{name!r} is a tensor-parallel shard or an expert in a plain tensor, and an "
                 "interop file holds whole parameters. Use DTensors, with FSDP2 in place of DDP."
             )
-        is_here = dtensor.source_of(param).is_here
         if name in held:
             raise ValueError(f"Two parameters have the name {name!r}. Give Muon their full names.")
-        if param.is_meta or param.layout != torch.strided or (saving and not is_here):
+        if param.is_meta or param.layout != torch.strided or (saving and not source.is_here):
             raise ValueError(
                 f"{name!r} has no dense values on this rank. Materialize the model, and give each "
                 "pipeline stage an optimizer and a file of its own."
             )
-        if isinstance(param, DTensor):
-            dtensor.own_boxes(name, param)
         if saving and (problems := _Held(param, route, chosen).slots.problems(stored)):
             raise state_misfit(problems)
         if saving and not (route.param.trainable or stored.get("step", 0)):
@@ -219,12 +214,12 @@ def _current(held: _Held, stored: State, slot: str) -> torch.Tensor:
     return tensor
 
 
-def _gathered(name: str, tensor: torch.Tensor, grids: grid.Grids) -> torch.Tensor:
+def _gathered(tensor: torch.Tensor, grids: grid.Grids) -> torch.Tensor:
     """Returns the whole tensor. Torch's `full_tensor` can misplace uneven, twice-cut shards."""
     if not isinstance(tensor, DTensor) or (ranks := grids[(tensor.device_mesh,)]) is None:
         return private.local(tensor)
     whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device_mesh.device_type)
-    for box in dtensor.own_boxes(name, tensor):
+    for box in dtensor.source_of(tensor).boxes():
         whole[box.slices] = private.local(tensor)
     # The largest byte is the holder's own, and unlike a sum it keeps -0.0 and suits replicas.
     dist.all_reduce(_as_bytes(whole), dist.ReduceOp.MAX, group=ranks.everyone.group)

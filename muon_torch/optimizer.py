@@ -173,7 +173,7 @@ class Muon(StoredOptimizer):
         options.options(defaults).variants(ns_kernel, qk_clip)  # Raises if they do not combine.
         check_flag("capturable", capturable)
         if capturable:
-            capture.check([defaults], [], offload_state)
+            capture.check(defaults)
         self._ungrouped = tuple((k, defaults.pop(k)) for k in options.UNGROUPED if k in defaults)
         self.qk_clip, self._capturable = qk_clip, capturable
         self._kernel, self._bucket_bytes = ns_kernel, check_count("bucket_bytes", bucket_bytes)

@@ -111,9 +111,8 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def spec_before_ddp(tensor: torch.Tensor) -> Any:
-    """Returns the spec of a sharded DTensor that DDP has turned into a plain tensor, or None."""
-    spec = getattr(tensor, "_st_info", None)
-    return None if spec is None or all(x.is_replicate() for x in spec.placements) else spec
+    """Returns the spec of a DTensor that DDP has turned into a plain tensor, or None."""
+    return getattr(tensor, "_st_info", None)
 
 
 def is_joining(wrapper: Any) -> bool:

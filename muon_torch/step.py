@@ -51,37 +51,20 @@ class Step:
         self._plan, self._operands, self._hooks = plan, operands, hooks
         self._flights: dict[Message, _Flight] = {}
         self._blocks = Blocks()
-        self._spare: torch.Tensor | None = None
+        self._spare: dict[Any, torch.Tensor] = {}
 
     def run(self) -> None:
         """Changes the state and the weights."""
-        with contextlib.ExitStack() as stack:
-            for device in self._plan.devices:
-                stack.enter_context(devices.full_precision(device))
-            self._run()
-
-    def _run(self) -> None:
         plan, operands = self._plan, self._operands
         _count([operands.tensors[at] for at in plan.counters])
         for hooks in self._hooks:
             hooks.begin(operands, plan.members)
-        for action in plan.actions:
-            match action:
-                case schedule.Local():
-                    self._local(action)
-                case schedule.Advance():
-                    _advance(Batch(action.batch, operands))
-                case schedule.Gather():
-                    self._gather(action)
-                case schedule.Compute():
-                    self._compute(action)
-                case schedule.Wait():
-                    self._flights[action.message] = _Flight(self._arrived(action.message))
-                case schedule.Broadcast():
-                    self._broadcast(action)
-                case schedule.Apply():
-                    self._spread(action)
-        self._spare = None
+        with contextlib.ExitStack() as stack:
+            for device in plan.devices:
+                stack.enter_context(devices.full_precision(device))
+            for action in plan.actions:
+                self._act(action)
+        self._spare.clear()
         neurons.share(plan.scattered, operands.tensors, operands.ordering)
 
         for fused in plan.fused:
@@ -96,21 +79,38 @@ class Step:
             hooks.end(operands)
         offload.wait(plan.members, operands)
 
+    def _act(self, action: schedule.Action) -> None:
+        match action:
+            case schedule.Local():
+                self._local(action)
+            case schedule.Advance():
+                _advance(Batch(action.batch, self._operands))
+            case schedule.Gather():
+                self._gather(action)
+            case schedule.Compute():
+                self._compute(action)
+            case schedule.Wait():
+                self._flights[action.message] = _Flight(self._arrived(action.message))
+            case schedule.Broadcast():
+                self._broadcast(action)
+            case schedule.Apply():
+                self._spread(action)
+
     def _local(self, action: schedule.Local) -> None:
         """A batch goes through all stages while it is in cache."""
-        (plan, parcels, _), buffer = action.load, self._spare
-        batch = Batch(plan, self._operands)
+        batch, parcels = Batch(action.load.batch, self._operands), action.load.parcels
         # Reusing the last buffer saves a CPU its page faults.
-        wanted = (action.size,), action.dtype, batch.first.home
-        if buffer is None or (buffer.shape, buffer.dtype, buffer.device) != wanted:
-            buffer = self._spare = None
-            buffer = self._spare = torch.empty(wanted[0], dtype=wanted[1], device=wanted[2])
+        if (key := (action.size, action.dtype, batch.first.home)) not in self._spare:
+            self._spare.clear()
+            self._spare[key] = torch.empty(action.size, dtype=action.dtype, device=key[2])
+        buffer = self._spare[key]
         _advance(batch, parcels, buffer)
         direction, sums = self._orthogonalize(batch.sent, parcels, buffer, action.whole.of(buffer))
         _update(batch, batch.sent.divide(direction), sums)
 
     def _gather(self, action: schedule.Gather) -> None:
         message, exchange = action.message, action.message.exchange
+        self._spare.clear()
         sent = torch.empty(message.sent.size, dtype=exchange.dtype, device=exchange.home)
         for plan, parcels, _ in action.loads:
             _advance(Batch(plan, self._operands), parcels, sent)
@@ -119,10 +119,8 @@ class Step:
     def _compute(self, action: schedule.Compute) -> None:
         received, exchange = self._arrived(action.gather), action.scatter.exchange
         batches = [Batch(load.batch.sent, self._operands) for load in action.arriving]
-        results = [
-            self._orthogonalize(batch, load.parcels, received)
-            for batch, load in zip(batches, action.arriving, strict=True)
-        ]
+        pairs = zip(batches, action.arriving, strict=True)
+        results = [self._orthogonalize(batch, load.parcels, received) for batch, load in pairs]
         del received
         sent = _empty(action.scatter.sent.size, exchange)
         for batch, load in zip(batches, action.leaving, strict=True):
@@ -161,7 +159,7 @@ class Step:
         """
         member, view = batch.first, batch.view
         if parcels.format is Format.ENCODED:
-            direction = backends.of(member.backend).orthogonalize(batch, parcels, buffer, slabs)
+            direction = backends.with_kernels().orthogonalize(batch, parcels, buffer, slabs)
             return direction, variants.owner_sums(batch, direction)
         if slabs is None:
             slabs = wire.read(parcels, buffer, buffer.new_empty(view.shape, dtype=member.dtype))
@@ -212,11 +210,10 @@ def _advance(batch: Batch, parcels: Parcels | None = None, buffer: Any = None) -
 def _update(batch: Batch, direction: Pieces, owner_sums: Tensors) -> None:
     """Changes the weights by our part of Muon's direction."""
     direction, scale = lines.unpack(batch, direction), batch.first.scale
-    update = Update(
-        direction, scale if isinstance(scale, float) else batch.local(scale), batch.decay
-    )
+    gain = scale if isinstance(scale, float) else batch.local(scale)
     with offload.on_device(batch, unused=() if batch.options.diagnostics else _MOMENTS):
-        _apply(batch, update, owner_sums, variants.shard_sums(batch, direction))
+        sums = owner_sums, variants.shard_sums(batch, direction)
+        _apply(batch, Update(direction, gain, batch.decay), *sums)
 
 
 def _apply(batch: Batch, update: Update, *sums: Tensors) -> None:

@@ -1,7 +1,5 @@
 """The plain back end: torch's own operations, on any device."""
 
-from typing import Any
-
 import torch
 
 from muon_core.newton_schulz import products
@@ -11,7 +9,6 @@ from muon_torch.backends.products import Products
 from muon_torch.batch import Batch, Pieces, Update, copy
 from muon_torch.ops import store_at_random
 from muon_torch.plan.member import GRAD, WEIGHT
-from muon_torch.plan.parcels import Parcels
 
 
 class Plain:
@@ -19,9 +16,6 @@ class Plain:
 
     def check(self, device: torch.device, ns_dtype: str) -> None:
         """Raises if it cannot run on this device with products of this type."""
-
-    def check_tables(self, device: torch.device) -> None:
-        """Raises if the tables through which it finds tensors are faulty. This one has none."""
 
     def advance(self, batch: Batch, out: Pieces | None) -> None:
         """Moves the momentum towards the gradient, and writes what to orthogonalize to `out`."""
@@ -49,12 +43,6 @@ class Plain:
     def products(self, blocks: Blocks) -> products.Products:
         """Returns the operations of Newton-Schulz, which may keep their buffers in `blocks`."""
         return Products(blocks)
-
-    def orthogonalize(
-        self, batch: Batch, parcels: Parcels, buffer: torch.Tensor, slabs: Any
-    ) -> torch.Tensor:
-        """Returns the direction of parcels that its own `advance` has encoded."""
-        raise NotImplementedError
 
     def apply(self, batch: Batch, update: Update) -> None:
         """Changes the weights, and may overwrite the direction."""

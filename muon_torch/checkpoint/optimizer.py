@@ -52,9 +52,8 @@ class StoredOptimizer(GroupedOptimizer):
             entries = saved["state"]
             needed = {} if is_flat else self._needed(entries)
             if is_flat or self._packs:
-                keys = dict(
-                    zip(held_by(self.param_groups), held_by(saved["param_groups"]), strict=True)
-                )
+                ours, packed = held_by(self.param_groups), held_by(saved["param_groups"])
+                keys = dict(zip(ours, packed, strict=True))
                 for x in self._slots() if entries else ():
                     if keys[x.held] in entries and (x.is_flat or not x.params[0].source.spec):
                         entries[keys[x.held]] = adam_form.packed(x, entries[keys[x.held]])
@@ -88,9 +87,8 @@ class StoredOptimizer(GroupedOptimizer):
             run = resume.resumed(saved["param_groups"], ours, self._routes, self._router)
             found = self._sources.find(ours, run.routes, Replicas())
             # Torch would round float32 state to the type of a half-precision parameter.
-            merged, placed = resume.read(
-                saved["state"], run, ours, found, self._options, self._packs
-            )
+            arguments = saved["state"], run, ours, found, self._options, self._packs
+            merged, placed = resume.read(*arguments)
             if run.routes != self._routes or self._packs or self._sources.is_flat(ours):
                 self._routes = run.routes
                 self._engine.forget()
@@ -112,7 +110,7 @@ class StoredOptimizer(GroupedOptimizer):
 
     def _needed(self, entries: dict[Any, Any]) -> dict[int, Any]:
         """Returns those of a `state_dict`'s entries without which the run could not go on."""
-        params = (param for group in self.param_groups for param in group["params"])
+        params = held_by(self.param_groups)
         found = {i: entries.get(i, {}) for i, param in enumerate(params) if param.requires_grad}
         return {i: x for i, x in found.items() if self._has_stepped or not slots.is_blank(x)}
 
@@ -138,9 +136,9 @@ class StoredOptimizer(GroupedOptimizer):
 
     def _fill_flat_state(self) -> None:
         """FSDP1's checkpoints load only the keys that we have, and step us if we have none."""
-        for x in self._slots() if self._sources.is_fsdp1 else ():
-            adam_form.check(x)
         if self._sources.is_fsdp1:
+            for x in self._slots():
+                adam_form.check(x)
             self._fill_state()
 
     def _drop_stale_state(self) -> None:

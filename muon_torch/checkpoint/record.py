@@ -19,25 +19,15 @@ KEY = "skipped_steps"
 
 
 class Entry(NamedTuple):
-    """One parameter of a run.
-
-    Attributes:
-        shape: Its global shape.
-        rule: "muon" or "adamw".
-        matrix: The fields of the `Matrix` that gives its matrices, under Muon.
-        decay: Whether weight decay applies.
-        lr_scale: The factor of its rate.
-        weight_decay_scale: The factor of its decay.
-        keys: The keys of its state.
-    """
+    """One parameter of a run, as its `Route` was."""
 
     shape: Sequence[int]
     rule: str
-    matrix: Sequence[Any] | None
+    matrix: Sequence[Any] | None  # The fields of the `Matrix` that gives its matrices, under Muon.
     decay: bool
     lr_scale: float
     weight_decay_scale: float
-    keys: Sequence[str]
+    keys: Sequence[str]  # Those of its state.
 
     @classmethod
     def of(cls, route: Route, keys: Sequence[str] = ()) -> "Entry":
@@ -53,17 +43,11 @@ class Entry(NamedTuple):
 
 
 class Record(NamedTuple):
-    """One group of a run.
-
-    Attributes:
-        skipped_steps: How many steps `skip_nonfinite` has skipped.
-        options: The options that a group has a key for only while they are on.
-        params: Its parameters by name, in their order.
-    """
+    """One group of a run."""
 
     skipped_steps: int
-    options: dict[str, Any]
-    params: dict[str, Entry]
+    options: dict[str, Any]  # Those that a group has a key for only while they are on.
+    params: dict[str, Entry]  # By name, in their order.
 
     def encode(self) -> str:
         """Returns terse JSON, since a flattened checkpoint repeats it for each parameter."""

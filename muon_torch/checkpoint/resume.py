@@ -30,17 +30,11 @@ _ON_PURPOSE = (
 
 
 class Resumed(NamedTuple):
-    """The groups and routes with which a saved run goes on.
+    """The groups and routes with which a saved run goes on."""
 
-    Attributes:
-        groups: The saved groups, with their options complete.
-        routes: The routes of each group.
-        keys: For each of those, the keys of the state that was saved, where that is known.
-    """
-
-    groups: list[Group]
+    groups: list[Group]  # The saved ones, with their options complete.
     routes: list[list[Route]]
-    keys: list[Sequence[str]]
+    keys: list[Sequence[str]]  # For each route, the keys of its saved state, if those are known.
 
 
 def packed(group: Group, routes: Sequence[Route], entries: Mapping[Any, Any]) -> Group:
@@ -124,13 +118,12 @@ def read(
     options, own = [*map(options_of, groups)], [*map(options_of, ours)]
     by_tensor = {x.held: x for x in slots.by_tensor(found, options)}
     # JSON turns the numbers of the parameters into strings.
-    needs = dict(
-        zip(map(str, held_by(groups)), map(by_tensor.__getitem__, held_by(ours)), strict=True)
-    )
+    keys = [*map(str, held_by(groups))]
+    needs = {key: by_tensor[held] for key, held in zip(keys, held_by(ours), strict=True)}
     entries = {str(key): entry for key, entry in saved.items() if str(key) in needs}
     others = {key: entry for key, entry in saved.items() if str(key) not in needs}
     is_flat = any(x.is_flat for x in needs.values())
-    recorded = {} if is_flat else dict(zip(map(str, held_by(groups)), run.keys, strict=True))
+    recorded = {} if is_flat else dict(zip(keys, run.keys, strict=True))
 
     strays = (k for k, entry in others.items() if isinstance(entry, Mapping) and slots.ours(entry))
     problems = [f"the entry {key!r} belongs to no parameter of its groups" for key in strays]
@@ -149,9 +142,8 @@ def read(
             damage = slots.value_problems(x.name, entry or {})
             if entry and not damage and (x.is_flat or packs):
                 entry = entries[key] = adam_form.unpacked(x, entry)
-            problems += (
-                [] if x.is_flat else _lost(entry or {}, held, route, options[group], own[group])
-            )
+            if not x.is_flat:
+                problems += _lost(entry or {}, held, route, options[group], own[group])
             problems += damage if damage and x.is_flat else x.problems(entry or {}) + damage
     if problems:
         raise state_misfit(problems)

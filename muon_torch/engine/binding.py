@@ -2,25 +2,22 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from muon_core.backends import PLAIN, TRITON
 from muon_core.errors import state_misfit
-from muon_core.options import NUMBERS, OPTION_NAMES, Options
-from muon_core.routing import ADAMW
+from muon_core.options import NUMBERS, OPTION_NAMES, Iteration, Options
+from muon_core.qk_clip import QKClip
+from muon_core.routing import ADAMW, Route
 from muon_core.variants import NEURON_SLOTS, VARIANTS
 from muon_torch import offload, private, variants
-from muon_torch.backends.coverage import is_fused
 from muon_torch.backends.newton_schulz import check_supported
 from muon_torch.engine import gradients
-from muon_torch.engine.call import Call
 from muon_torch.engine.reader import Reader
-from muon_torch.placement.placement import Placement
 from muon_torch.placement.source import Held
+from muon_torch.placement.sources import Sources
 from muon_torch.plan import schedule
 from muon_torch.plan.member import Member
 from muon_torch.ranks.agreement import SyncGroup
@@ -33,75 +30,73 @@ _FIXED = operator.attrgetter(*(name for name in OPTION_NAMES if name not in NUMB
 _TRAINABLE = operator.attrgetter("requires_grad")
 
 
-class Binding:
-    """The parameters of a call of `step`, and the plan for their present gradients.
+class Call(NamedTuple):
+    """What an optimizer holds when it is asked to step."""
 
-    Attributes:
-        members: Those of which this rank holds a part.
-        device: Where they are exchanged.
-        settings: Each group's options and each one's rate, in the latest step.
-        hooks: The variants that are on.
-        gradients: What the other ranks must know of our gradients.
-        sync_groups: The ranks that agree on each step.
-        triton_works: Whether Triton has passed its first-use check on all of those.
-        has_compared: Whether the replicas have seen that their gradients agree.
-        is_stale: Whether the routes have changed, or a state was loaded.
-    """
+    groups: list[dict[str, Any]]  # ZeRO shows only one flat tensor in each call.
+    held: list[torch.Tensor]  # Their tensors.
+    routes: list[list[Route]]  # Those of every group.
+    sources: Sources
+    state: dict[torch.Tensor, Any]
+    options: Callable[[], tuple[list[Options], list[Any]]]  # Reads each group's, and its rate.
+    iteration: Callable[[Options, bool], Iteration]  # It is told whether Triton works.
+    kernel: str | None
+    optimizer: Any  # The class, with which Triton's first-use check takes steps of its own.
+    capturable: bool
+    clip: QKClip | None
+    strict: bool  # Whether each layer of `clip` must exist.
+    bucket_bytes: int
+    packs: bool  # Whether even a state that is not flat is saved in `adam_form`.
+    inputs: Mapping[str, Any]  # The keywords of `step` that are for variants.
+
+
+class Binding:
+    """The `members` of which this rank holds a part, and the plan for their present gradients."""
 
     def __init__(
         self,
         call: Call,
         found: Sequence[Held],
-        placements: Sequence[Placement | None],
+        placements: Sequence[Any],
         sync_groups: list[SyncGroup],
         triton_works: bool,
     ) -> None:
         """Raises if they cannot step. A parameter that is on other ranks has no placement."""
         self.sync_groups, self.triton_works = sync_groups, triton_works
-        self.has_compared = self.is_stale = False
-        self.settings = options, _ = call.options()
-        self._signature, self._slots = _signature(call, options), slots.by_tensor(found, options)
+        self.has_compared = False  # Whether the replicas have seen that their gradients agree.
+        self.settings = options, _ = call.options()  # Those of the latest step.
+        self.signature, self._slots = _signature(call, options), slots.by_tensor(found, options)
         self._reader = Reader(self._slots)
         self._packed = [x for x in self._slots if x.is_flat or call.packs]
         where = {}
         for index, x in enumerate(self._slots):
             for param, starts in zip(x.params, x.starts, strict=True):
                 positions = self._reader.positions(index, {slot: x.keys[slot] for slot in starts})
-                where[id(param)] = (
-                    positions,
-                    {s: at for s, at in starts.items() if s in NEURON_SLOTS},
-                )
-        iterations = [call.iteration(x, triton_works) for x in options]
-        self.members = [
-            Member(
-                x.route, x.group, x.source, at, options[x.group], iterations[x.group], *where[id(x)]
-            )
-            for x, at in zip(found, placements, strict=True)
-            if at
-        ]
-        for member in self.members:
+                where[id(param)] = positions, {s: starts[s] for s in NEURON_SLOTS if s in starts}
+        self.members: list[Member] = []
+        for param, placement in (x for x in zip(found, placements, strict=True) if x[1]):
+            (source, route, group), chosen = param, options[param.group]
+            steps = chosen, call.iteration(chosen, triton_works), *where[id(param)]
+            self.members.append(member := Member(route, group, source, placement, *steps))
             _check_subclass(member)
             if member.is_muon:
-                check_supported(member.iteration, member.device, member.route.param.dtype)
-                is_covered = member.iteration.backend is not TRITON or is_fused(member)
-                member.backend = member.iteration.backend if is_covered else PLAIN
+                check_supported(member.iteration, member.device, route.param.dtype)
         shared = (x.device for x in self.members if x.placement.grid)
         self.device = next(shared, found[0].source.device if found else torch.device("cpu"))
         self.hooks: list[variants.Hooks] = []
         self._check_state(call.state)
-        self.gradients = gradients.describe(self.members, self._reader.gradients())
+        self.gradients = gradients.describe(self.members)
         self._forms: list[Any] = []
         self._plan: tuple[list[int], list[Member], schedule.Plan] | None = None
 
     def load_variants(self, call: Call, replicas: Grid | None, unknown_replicas: bool) -> None:
         """Gives each member its hooks, or raises if one objects."""
-        on = {x.group: x.options for x in self.members}
-        enabled = {group: x.variants(call.kernel, call.clip) for group, x in on.items()}
+        enabled = [options.variants(call.kernel, call.clip) for options in self.settings[0]]
         routes = {route.param.name: route for routed in call.routes for route in routed}
         routes |= {member.name: member.route for member in self.members}
         by_name = {member.name: member for member in self.members}
         context = Context(routes, by_name, replicas, unknown_replicas, call.clip, call.strict)
-        wanted = [v for v in VARIANTS if any(v in x for x in enabled.values())]
+        wanted = [v for v in VARIANTS if any(v in x for x in enabled)]
         dtypes = {member.route.param.dtype for member in self.members}
         self.hooks = variants.load(wanted, dtypes, context)
         for member in self.members:
@@ -116,7 +111,8 @@ class Binding:
         words += f", requires_grad={held.requires_grad}, rule {route.rule!r}, decay={route.decay}"
         words += f", lr_scale {route.lr_scale}, weight_decay_scale {route.decay_scale}"
         if member.source.spec or member.placement.along() or member.source.slice:
-            words += f", placements {getattr(held, 'placements', member.placement.cuts)}"
+            cuts = [f"dim {x.dim} cut by {x.widths or x.ranks}" for _, x in member.placement.cuts]
+            words += f", placements {getattr(held, 'placements', cuts)}"
         elif member.is_muon and private.has_values(held):
             # Equal shapes do not make replicas: ZeroRedundancyOptimizer deals out different ones.
             words += f", values like {held.detach().flatten()[:: -(-held.numel() // 4)].tolist()}"
@@ -129,7 +125,7 @@ class Binding:
     def read(self, call: Call) -> list[torch.Tensor] | None:
         """Returns the step's tensors, or None if so much has changed that the ranks must agree."""
         self.settings = options, _ = call.options()
-        if self.is_stale or _signature(call, options) != self._signature:
+        if _signature(call, options) != self.signature:
             return None
         self._check_inputs(call)
         tensors, forms = self._reader.read(call.state)
@@ -138,12 +134,10 @@ class Binding:
         weights = self._reader.weights
         if self._forms and forms and forms[weights] != self._forms[weights]:
             return None
-        self.gradients, self._plan = (
-            gradients.describe(self.members, self._reader.gradients()),
-            None,
-        )
+        found = gradients.describe(self.members)
         if self._forms and self._check_state(call.state):
             return None
+        self.gradients, self._plan = found, None
         self._fill_state(call.state)
         tensors, self._forms = self._reader.read(call.state)
         return tensors
@@ -153,20 +147,15 @@ class Binding:
     ) -> schedule.Plan:
         """Returns the plan for these members, and mends their gradients among the `tensors`."""
         if keep and self._plan and self._plan[0] == stepping:
-            _, unready, plan = self._plan
-            gradients.mend(unready, self._reader.gradients() if unready else (), tensors)
-            return plan
-        members, grads = [self.members[i] for i in stepping], self._reader.gradients()
-        gradients.mend(unready := gradients.unready(members, grads), grads, tensors)
-        idle = [x for x in map(_idle, {*self.members}.difference(members)) if x.hooks]
+            gradients.mend(self._plan[1], tensors)
+            return self._plan[2]
+        members = [self.members[i] for i in stepping]
+        others = {*range(len(self.members))}.difference(stepping)
+        mended = gradients.mend(members, tensors)
+        idle = [x for i in sorted(others) if (x := _idle(self.members[i])).hooks]
         plan = schedule.make(members, idle, tensors, call.bucket_bytes)
-        self._plan = (stepping, unready, plan) if keep else self._plan
+        self._plan = (stepping, mended, plan) if keep else self._plan
         return plan
-
-    def changed_by(self, plan: schedule.Plan) -> list[torch.Tensor]:
-        """Returns the groups' tensors that a plan writes to."""
-        held = self._reader.held
-        return [held[at - len(held)] for at in plan.written]
 
     def _check_inputs(self, call: Call) -> None:
         if call.inputs["max_logits"] is not None and call.clip is None:
@@ -189,7 +178,7 @@ class Binding:
         """Gives every trainable parameter its state, so that the keys never differ or change."""
         pageable = []
         for x in self._slots:
-            if x.is_trainable:
+            if x.held.requires_grad or x.held.grad is not None:
                 x.fill(state.setdefault(x.held, {}))
                 arrays = (private.local(state[x.held][key]) for key in x.arrays)
                 pageable += [y for y in arrays if x.held.is_cuda and y.is_cpu and not y.is_pinned()]
@@ -211,13 +200,13 @@ def _idle(member: Member) -> Member:
     """Returns what stands for a parameter with no gradient: entries that a variant may rescale."""
     hooks = tuple(hooks for hooks in member.hooks if member.name in hooks.always_updates)
     route = dataclasses.replace(member.route, rule=ADAMW)
-    return dataclasses.replace(member, route=route, backend=PLAIN, hooks=hooks)
+    return dataclasses.replace(member, route=route, hooks=hooks)
 
 
 def _check_subclass(member: Member) -> None:
     """Tries the stages' operations on a tensor subclass, such as quantized weights."""
     weights = private.local(member.source.held)
-    is_plain = type(weights) in (torch.Tensor, torch.nn.Parameter, DTensor)
+    is_plain = type(weights) in (torch.Tensor, torch.nn.Parameter)
     if is_plain or not (member.route.param.trainable and weights.numel()):
         return
     try:

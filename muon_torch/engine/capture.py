@@ -1,6 +1,6 @@
 """What a CUDA graph needs of a step: all that a replay should see anew must be on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,19 +9,23 @@ NOT_WARM = (
     "A CUDA graph cannot capture Muon's first step, or the first after its parameters or options "
     "have changed. Take one ordinary step before the capture."
 )
+NO_GRADIENT = (
+    "{!r} has no gradient, so no replay of this CUDA graph would train it. Give it a gradient of "
+    "zeros, or set requires_grad=False."
+)
 FROZEN_RATE = (
     "A CUDA graph is capturing a learning rate that is on the host, so every replay will use this "
     "one. Pass capturable=True to let a scheduler move it."
 )
-SCHEDULED_RATE = (
+_SCHEDULED_RATE = (
     "A CUDA graph would keep this learning rate in every replay, whatever its scheduler does. Pass "
     "capturable=True to Muon."
 )
-REPLACED_RATE = (
+_REPLACED_RATE = (
     "A group's lr was replaced by a number, which every replay of this CUDA graph would keep. "
     'Write group["lr"].fill_(rate) instead, or take one ordinary step before the capture.'
 )
-SHARED_RATE = (
+_SHARED_RATE = (
     "A CUDA graph reads the rates of several groups from one tensor, so a new lr cannot be given "
     "to one of them. Write to that tensor, or give each group its own and capture again."
 )
@@ -53,49 +57,36 @@ class DeviceRates:
                 self._own[key] = torch.empty((), dtype=torch.float32, device=device)
             group["lr"] = self._own[key].fill_(float(rate))
 
-    def note_capture(self, groups: Sequence[dict[str, Any]]) -> None:
-        """Keeps the rates that a graph is capturing, whatever replaces them."""
-        for index, group in enumerate(groups):
-            if group["params"] and _is_on(group["lr"], group["params"][0].device):
-                self._captured.setdefault(group["lr"], set()).add(index)
+    def capture(self, groups: Sequence[dict[str, Any]], capturable: bool) -> bool:
+        """Keeps the rates that a graph is capturing, and says whether it freezes any."""
+        held = [(i, g["lr"], g["params"][0].device) for i, g in enumerate(groups) if g["params"]]
+        is_frozen = not all(_is_on(rate, device) for _, rate, device in held)
+        if is_frozen and (capturable or any("initial_lr" in group for group in groups)):
+            raise ValueError(_REPLACED_RATE if capturable else _SCHEDULED_RATE)
+        for index, rate, device in held:
+            if _is_on(rate, device):
+                self._captured.setdefault(rate, set()).add(index)
+        return is_frozen
 
     def assigned(self, groups: Sequence[dict[str, Any]], group: dict[str, Any], rate: Any) -> Any:
         """Shows the graphs a rate that is assigned to a group, and returns what that is to hold."""
         for captured, readers in self._captured.items():
-            if captured is not rate and any(
-                x is group for i, x in enumerate(groups) if i in readers
-            ):
+            if captured is not rate and any(groups[i] is group for i in readers):
                 if len(readers) > 1:
-                    raise ValueError(SHARED_RATE)
+                    raise ValueError(_SHARED_RATE)
                 captured.detach().fill_(rate.reshape(()) if torch.is_tensor(rate) else rate)
                 rate = captured if group["lr"] is captured and not torch.is_tensor(rate) else rate
         return rate
 
 
-def has_host_rate(groups: Sequence[dict[str, Any]]) -> bool:
-    """Says whether a graph would freeze some group's rate."""
-    return any(g["params"] and not _is_on(g["lr"], g["params"][0].device) for g in groups)
-
-
-def check(
-    groups: Sequence[dict[str, Any]], without_gradient: Sequence[str], offloads: bool
-) -> None:
-    """Raises if replays of this step would silently differ from ordinary steps."""
-    if any(group.get("skip_nonfinite") for group in groups):
-        raise ValueError(
-            "skip_nonfinite=True has the host wait for the gradients, which a CUDA graph cannot "
-            "capture. Turn it off, or do not capture the step."
-        )
-    if offloads:
-        raise ValueError(
-            "offload_state=True has the host wait for the state, which a CUDA graph cannot "
-            "capture. Turn it off, or do not capture the step."
-        )
-    if without_gradient:
-        raise ValueError(
-            f"{without_gradient[0]!r} has no gradient, so no replay of this CUDA graph would train "
-            "it. Give it a gradient of zeros, or set requires_grad=False."
-        )
+def check(options: Mapping[str, Any]) -> None:
+    """Raises for an option with which replays would silently differ from ordinary steps."""
+    for keyword, what in ("skip_nonfinite", "gradients"), ("offload_state", "state"):
+        if options.get(keyword):
+            raise ValueError(
+                f"{keyword}=True has the host wait for the {what}, which a CUDA graph cannot "
+                "capture. Turn it off, or do not capture the step."
+            )
 
 
 def _is_on(rate: Any, device: torch.device) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from muon_core.backends import CHECK_LIMITS, CHECK_STEPS, TRITON
+from muon_core.backends import CHECK_LIMITS, CHECK_STEPS
 from muon_core.matrix import Matrix
 from muon_core.options import DEFAULTS, HALF_DTYPES, NUMBERS, Options
 from muon_core.qk_clip import Attention
@@ -27,47 +27,27 @@ _UNCHECKED = (*NUMBERS, "scaling", "ns_coefficients", "ns_steps", "skip_nonfinit
 
 
 class Stages(NamedTuple):
-    """What the element-wise kernels of a parameter are compiled for.
-
-    Attributes:
-        dtype: The type of the weights.
-        grad_dtype: The type of their gradient.
-        rate_dtype: The type of the learning rate, if that is a tensor on their device.
-        inputs_first: Whether they have the shape (in, out).
-        split: Into how many matrices the stand-in is split.
-        has_row_scales: Whether the matrices of the split differ in scale.
-        is_clipped: Whether the optimizer has a `qk_clip`.
-        keywords: The `kernel_keywords` of their group.
-    """
+    """What the element-wise kernels of a parameter are compiled for."""
 
     dtype: torch.dtype
     grad_dtype: torch.dtype
-    rate_dtype: torch.dtype | None
-    inputs_first: bool
-    split: int
-    has_row_scales: bool
-    is_clipped: bool
-    keywords: tuple[tuple[str, Any], ...]
+    rate_dtype: torch.dtype | None  # If the learning rate is a tensor on their device.
+    inputs_first: bool  # Whether the weights have the shape (in, out).
+    split: int  # Into how many matrices the stand-in is split.
+    has_row_scales: bool  # Whether those differ in scale.
+    is_clipped: bool  # Whether the optimizer has a `qk_clip`.
+    keywords: tuple[tuple[str, Any], ...]  # The `kernel_keywords` of their group.
 
 
 class Use(NamedTuple):
-    """One kind of matrix that Triton would be given.
-
-    Attributes:
-        device: Where it lies.
-        ns_dtype: The type of its products.
-        ns_method: The keyword of that name.
-        shape: Its `stand_in_shape`, as (fan_out, fan_in).
-        by_columns: Whether it lies transposed in memory.
-        stages: None if Triton would do only its products.
-    """
+    """One kind of matrix that Triton would be given."""
 
     device: torch.device
     ns_dtype: str
     ns_method: str
-    shape: tuple[int, int]
-    by_columns: bool
-    stages: Stages | None = None
+    shape: tuple[int, int]  # Its `stand_in_shape`, as (fan_out, fan_in).
+    by_columns: bool  # Whether it lies transposed in memory.
+    stages: Stages | None = None  # None if Triton would do only its products.
 
 
 class _Result(NamedTuple):
@@ -115,7 +95,7 @@ def _fault(build: Any, use: Use) -> str | None:
     where = f"on {use.device} for a {use.shape[0]} x {use.shape[1]} matrix"
     try:
         if use.stages:
-            backends.of(TRITON).check_tables(use.device)
+            backends.with_kernels().check_tables(use.device)
         with torch.no_grad():
             pairs = [*zip(run(use, "triton"), run(use, "plain"), strict=True)]
         for ours, plain in pairs:

@@ -11,21 +11,21 @@ from muon_core.backends import TRITON
 from muon_core.errors import check_array
 from muon_core.options import dtype_name
 from muon_torch import private
-from muon_torch.engine.reader import ABSENT
+from muon_torch.engine.reader import ABSENT, gradient
 from muon_torch.placement import dtensor
 from muon_torch.plan.member import GRAD, WEIGHT, Member
 from muon_torch.ranks.agreement import Flags, Gradients
 
 
-def describe(members: Sequence[Member], grads: Sequence[torch.Tensor]) -> Gradients:
+def describe(members: Sequence[Member]) -> Gradients:
     """Returns what the other ranks must know of our gradients, or raises if one is wrong."""
-    rows, unsure = [], []
+    rows = []
     for member in members:
-        source, grad = member.source, grads[member.positions[GRAD]]
+        source, grad = member.source, gradient(member.source.held)
         held, form = source.held, 0
         # A slice is no matrix without the others, and replicas would drift apart.
         is_fragile = bool(source.slice or member.placement.replica_axes)
-        if grad is ABSENT:
+        if not (has := grad is not ABSENT):
             is_fragile = is_fragile or not held.requires_grad
         else:
             _check(member, grad)
@@ -34,10 +34,9 @@ def describe(members: Sequence[Member], grads: Sequence[torch.Tensor]) -> Gradie
             if is_moved or grad.dtype != held.dtype:
                 words = f"{grad.dtype} {getattr(grad, 'placements', ())}"
                 form = zlib.crc32(words.encode()) % (2**20 - 1) + 1
-        lacks = grad is ABSENT and not (source.slice and not source.slice.length)
-        rows.append((grad is not ABSENT, lacks, is_fragile, form, form**2))
-        unsure.append(grad is ABSENT and held.requires_grad)
-    return Gradients(np.array(rows, dtype=np.int64).reshape(-1, 5), np.array(unsure, dtype=bool))
+        lacks = not (has or (source.slice and not source.slice.length))
+        rows.append((has, lacks, is_fragile, form, held.requires_grad and not has))
+    return Gradients(*np.array(rows, dtype=np.int64).reshape(-1, 5).T)
 
 
 def stepping(members: Sequence[Member], flags: Flags) -> list[int]:
@@ -67,34 +66,27 @@ def stepping(members: Sequence[Member], flags: Flags) -> list[int]:
     )
 
 
-def unready(members: Sequence[Member], grads: Sequence[torch.Tensor]) -> list[Member]:
-    """Returns one member for each gradient that a step has to `mend`."""
-    found = {}
-    for member in members:
-        grad = grads[member.positions[GRAD]]
-        is_moved = grad is ABSENT or not dtensor.same_sharding(grad, member.source.held)
-        if is_moved or not _is_readable(member, private.local(grad)):
-            found[member.positions[GRAD]] = member
-    return [*found.values()]
+def mend(members: Sequence[Member], tensors: list[torch.Tensor]) -> list[Member]:
+    """Replaces the gradients that a step cannot use as they are, and returns whose those were.
 
-
-def mend(
-    members: Sequence[Member], grads: Sequence[torch.Tensor], tensors: list[torch.Tensor]
-) -> None:
-    """Replaces their gradients among a step's tensors. One that only we lack counts as zeros."""
+    One that only this rank lacks counts as zeros.
+    """
+    mended = []
     for member in members:
-        at, weights = member.positions[GRAD], tensors[member.positions[WEIGHT]]
-        if grads[at] is ABSENT:
+        at, held = member.positions[GRAD], member.source.held
+        before, weights = tensors[at], tensors[member.positions[WEIGHT]]
+        if (grad := gradient(held)) is ABSENT and not member.placement.ours:
+            continue
+        if grad is ABSENT:
             tensors[at] = torch.zeros_like(weights)
-        elif not dtensor.same_sharding(grads[at], member.source.held):
-            tensors[at] = dtensor.moved(member.name, grads[at], member.source.held).contiguous()
-        if not _is_readable(member, tensors[at]):
+        elif not dtensor.same_sharding(grad, held):
+            tensors[at] = dtensor.moved(member.name, grad, held).contiguous()
+        # Triton's kernel cannot read a tensor subclass, nor float64.
+        is_odd = type(tensors[at]) is not torch.Tensor or tensors[at].itemsize > 4
+        if is_odd and member.backend is TRITON:
             tensors[at] = torch.empty_like(weights, dtype=torch.float32).copy_(tensors[at])
-
-
-def _is_readable(member: Member, grad: torch.Tensor) -> bool:
-    """Triton's kernel cannot read a tensor subclass, nor float64."""
-    return member.backend is not TRITON or (type(grad) is torch.Tensor and grad.itemsize <= 4)
+        mended += [member] * (tensors[at] is not before or not dtensor.same_sharding(grad, held))
+    return mended
 
 
 def _check(member: Member, grad: torch.Tensor) -> None:

@@ -9,15 +9,14 @@ import torch
 import torch.distributed as dist
 
 from muon_core.backends import wants_check
-from muon_torch.batch import Operands, copy
+from muon_torch.batch import Operands
 from muon_torch.engine import capture, gradients, replicas, triton_vote
-from muon_torch.engine.binding import Binding
-from muon_torch.engine.call import Call
+from muon_torch.engine.binding import Binding, Call
 from muon_torch.exchange import neurons
 from muon_torch.placement import dtensor, sources
 from muon_torch.placement.ddp import Replicas
 from muon_torch.placement.placement import Placement, gather_slices
-from muon_torch.plan.member import GRAD, STEP, Member
+from muon_torch.plan.member import GRAD, Member
 from muon_torch.ranks import agreement, grid
 from muon_torch.ranks.ordering import Ordering
 from muon_torch.step import Step
@@ -39,7 +38,7 @@ class Engine:
     def forget(self) -> None:
         """Has the next step bind afresh, after a change of routes or a load."""
         for binding in self.bindings.values():
-            binding.is_stale = True
+            binding.signature = None
 
     def prepare(self, call: Call, capturing: bool) -> Step | None:
         """Returns the step, or None if it is skipped for a non-finite gradient.
@@ -55,9 +54,8 @@ class Engine:
         options, rates = binding.settings
         # A graph must write its own tables, and no ordinary step may count on those.
         plan = binding.plan(call, members, tensors, keep=not capturing)
-        if any(x.skip_nonfinite for x in options) and _any_nonfinite(
-            plan.members, tensors, binding.device
-        ):
+        skips = any(x.skip_nonfinite for x in options)
+        if skips and _any_nonfinite(plan.members, tensors, binding.device):
             for group in call.groups:
                 group["skipped_steps"] = group.get("skipped_steps", 0) + 1
             return None
@@ -67,9 +65,9 @@ class Engine:
             if not binding.has_compared:
                 agreement.agree(binding.sync_groups, lambda _: [], error)
         # Neither a fused kernel nor a write to a local shard tells autograd of the change.
-        torch.autograd.graph.increment_version(binding.changed_by(plan))
+        torch.autograd.graph.increment_version(plan.written)
         ordering = Ordering(binding.device)
-        operands = Operands(tensors, options, rates, call.inputs, ordering, plan.cache)
+        operands = Operands(tensors, options, rates, call.inputs, ordering, plan.cache, {})
         return Step(plan, operands, binding.hooks)
 
     def _agree(self, call: Call, key: tuple[int, ...]) -> tuple[Binding, Tensors, list[int]]:
@@ -82,23 +80,22 @@ class Engine:
                 if any(group.device.type != "cpu" for group in binding.sync_groups):
                     raise  # On accelerators the other ranks do not read the flags.
                 tensors = None
-            now = binding.gradients
-            has_new_forms = now is not known and not np.array_equal(now.forms, known.forms)
-            flags = agreement.all_reduce_flags(
-                binding.sync_groups, tensors is None, now, has_new_forms
-            )
+            now, groups = binding.gradients, binding.sync_groups
+            has_new_forms = now is not known and not np.array_equal(now.form, known.form)
+            flags = agreement.all_reduce_flags(groups, tensors is None, now, has_new_forms)
             if tensors is not None and not flags.trouble:
                 return binding, tensors, gradients.stepping(binding.members, flags)
         self.bindings.pop(key, None)
         binding = self._bind(call)
-        tensors, error = binding.read(call), _inspect(binding)
+        tensors, error, groups = binding.read(call), _inspect(binding), binding.sync_groups
         assert tensors is not None
-        flags = agreement.all_reduce_flags(
-            binding.sync_groups, bool(error), binding.gradients, True
-        )
+        flags = agreement.all_reduce_flags(groups, bool(error), binding.gradients, True)
         if flags.trouble:
-            agreement.agree(binding.sync_groups, lambda _: [], error)
-        _complete_state(binding, call, tensors)
+            agreement.agree(groups, lambda _: [], error)
+        # A state in `adam_form` has given each rank only its own neurons.
+        trained = (x for x in binding.members if x.route.param.trainable)
+        packed = [x for x in trained if x.source.slice or call.packs]
+        neurons.share(packed, tensors, Ordering(binding.device))
         self.bindings[key] = binding
         return binding, tensors, gradients.stepping(binding.members, flags)
 
@@ -107,31 +104,21 @@ class Engine:
         binding = self.bindings.get(key)
         if binding is None or (tensors := binding.read(call)) is None:
             raise ValueError(capture.NOT_WARM)
-        found, members = binding.gradients, binding.members
+        having, lacking, _, _, unsure = (x > 0 for x in binding.gradients)
+        for options in binding.settings[0]:
+            capture.check(vars(options))
         # Without capturable=True a local step may leave parameters out, as torch's optimizers do.
-        refused = np.flatnonzero(
-            found.unsure & found.lacking & bool(call.capturable or binding.sync_groups)
-        )
-        offloads = any(member.options.offload_state for member in members)
-        capture.check(call.groups, [members[i].name for i in refused], offloads)
-        if capture.has_host_rate(call.groups):
-            if call.capturable:
-                raise ValueError(capture.REPLACED_RATE)
-            if any("initial_lr" in group for group in call.groups):
-                raise ValueError(capture.SCHEDULED_RATE)
+        for i in np.flatnonzero(unsure & lacking) if call.capturable or binding.sync_groups else ():
+            raise ValueError(capture.NO_GRADIENT.format(binding.members[i].name))
+        if self.rates.capture(call.groups, call.capturable):
             self._warn_once(capture.FROZEN_RATE)
-        self.rates.note_capture(call.groups)
-        return (
-            binding,
-            tensors,
-            np.flatnonzero(found.having | found.unsure & ~found.lacking).tolist(),
-        )
+        return binding, tensors, np.flatnonzero(having | unsure & ~lacking).tolist()
 
     def _bind(self, call: Call) -> Binding:
         """Binds for the plain back end first, so that ranks vote only once they agree to."""
         binding = self._bind_once(call, triton_works=False)
         if wants_check(call.kernel) and triton_vote.is_held_on(binding.device):
-            uses = triton_vote.uses_of(binding.members, call, binding.settings[1])
+            uses = triton_vote.uses_of(binding.members, binding.settings[1], call.clip is not None)
             if triton_vote.passes(call.optimizer, uses, binding.sync_groups, self._warn_once):
                 return self._bind_once(call, triton_works=True)
         return binding
@@ -147,7 +134,7 @@ class Engine:
             listed = [dtensor.source_of(x) for x in call.held]
         grids = [self._grids[x.factors] for x in listed]
         slices = gather_slices(listed, grids)
-        everyone = self._grids[(told.group,) if grid.size(told.group) > 1 else ()]
+        everyone = self._grids[(told.group,)]
         here = [(x.device, grids[i]) for i, x in enumerate(listed) if x.is_here]
         sync_groups = agreement.sync_groups(here, everyone)
         try:
@@ -188,21 +175,6 @@ def _inspect(binding: Binding) -> ValueError | None:
         except ValueError as error:
             errors.append(error)
     return next(iter(errors), None)
-
-
-def _complete_state(binding: Binding, call: Call, tensors: Tensors) -> None:
-    """A packed checkpoint gives a rank only its own neurons, and an empty slice no count."""
-    packed = [
-        x for x in binding.members if (x.source.slice or call.packs) and x.route.param.trainable
-    ]
-    ordering = Ordering(binding.device)
-    neurons.share(packed, tensors, ordering)
-    for group in binding.sync_groups:
-        members = (binding.members[i] for i in group.members)
-        sliced = (x for x in members if x.source.slice and x.route.param.trainable)
-        if steps := [tensors[at] for at in dict.fromkeys(x.positions[STEP] for x in sliced)]:
-            most = ordering.all_reduce(torch.stack(steps), group.peers.group, dist.ReduceOp.MAX)
-            copy(most.unbind(), steps)
 
 
 def _any_nonfinite(members: Sequence[Member], tensors: Tensors, device: torch.device) -> bool:

@@ -35,11 +35,6 @@ class Reader:
         state = {slot: self._positions[index, key] for slot, key in (keys | {STEP: STEP}).items()}
         return {GRAD: index, WEIGHT: len(self.held) + index} | state
 
-    def gradients(self) -> list[torch.Tensor]:
-        """Returns the gradients."""
-        pairs = zip(map(_GRAD, self.held), self.held, strict=True)
-        return [_main_grad(x) if grad is None else grad for grad, x in pairs]
-
     def read(self, state: dict[torch.Tensor, Any]) -> tuple[list[torch.Tensor], list[Any]]:
         """Returns this rank's part of every tensor, and all about them that a plan depends on.
 
@@ -48,7 +43,9 @@ class Reader:
         repeat = itertools.repeat
         entries: list[Any] = [*map(dict.get, repeat(state), self.held, repeat({}))]
         arrays = map(dict.get, map(entries.__getitem__, self._owners), self._keys, repeat(ABSENT))
-        tensors, specs = private.shards([*self.gradients(), *self.held, *arrays])
+        pairs = zip(map(_GRAD, self.held), self.held, strict=True)
+        grads = [gradient(x) if grad is None else grad for grad, x in pairs]
+        tensors, specs = private.shards([*grads, *self.held, *arrays])
         rest = [*specs, *map(len, entries)]
         if self._last and self._last[0](*tensors) and self._last[1] == rest:
             return tensors, self._last[2]
@@ -60,5 +57,6 @@ class Reader:
         return tensors, self._last[2]
 
 
-def _main_grad(param: torch.Tensor) -> torch.Tensor:
+def gradient(param: torch.Tensor) -> torch.Tensor:
+    """Returns a parameter's gradient, or else `ABSENT`."""
     return ABSENT if (grad := megatron.gradient(param)) is None else grad

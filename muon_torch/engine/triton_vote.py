@@ -9,24 +9,23 @@ from muon_core.arithmetic import dion
 from muon_core.backends import check_failed, stand_in_shape
 from muon_core.options import dtype_name
 from muon_torch import private
-from muon_torch.backends.coverage import is_fused
 from muon_torch.engine import first_use
-from muon_torch.engine.call import Call
 from muon_torch.engine.first_use import Stages, Use
+from muon_torch.engine.reader import ABSENT, gradient
 from muon_torch.plan.member import Member
 from muon_torch.ranks import agreement
 
 Uses = Collection[Use]
 
 
-def uses_of(members: Sequence[Member], call: Call, rates: Sequence[Any]) -> Uses | None:
+def uses_of(members: Sequence[Member], rates: Sequence[Any], is_clipped: bool) -> Uses | None:
     """Returns what the members would ask of Triton, or None if it is of no use to one of them."""
     uses: list[Use] = []
     for member in (member for member in members if member.is_muon):
         weights, view = private.local(member.source.held), member.view
         if not ((products := _products(member)) and private.has_values(weights)):
             return None
-        stages = _stages(member, rates[member.group], call.clip is not None)
+        stages = _stages(member, rates[member.group], is_clipped)
         by_columns = products[0].by_columns
         for box in member.placement.ours:
             by_columns = member.source.window(box, weights).strides[view.outputs[-1]] == 1
@@ -55,13 +54,13 @@ def _products(member: Member) -> list[Use]:
 
 def _stages(member: Member, rate: Any, is_clipped: bool) -> Stages | None:
     """Describes the element-wise kernels of a parameter."""
-    if not is_fused(member):
+    if not member.fits_triton:
         return None
     view, held = member.view, member.source.held
-    grad = getattr(held, "main_grad", held) if held.grad is None else held.grad
+    grad = gradient(held)
     return Stages(
         held.dtype,
-        grad.dtype,
+        (held if grad is ABSENT else grad).dtype,
         rate.dtype if isinstance(rate, torch.Tensor) and rate.device == held.device else None,
         inputs_first=view.inputs < view.outputs,
         split=min(2, len(view.split)),

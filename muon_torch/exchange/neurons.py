@@ -6,35 +6,38 @@ import torch
 import torch.distributed as dist
 
 from muon_core.grouping import positions_by
-from muon_torch.batch import copy
 from muon_torch.placement.boxes import Window, contiguous
-from muon_torch.plan.member import Member
+from muon_torch.plan.member import STEP, Member
 from muon_torch.ranks.ordering import Ordering
 
 
 def share(members: Sequence[Member], tensors: Sequence[torch.Tensor], ordering: Ordering) -> None:
     """Gives every rank the neuron state of slabs that others hold, such as sharded experts.
 
-    In a slab that it holds a part of, a rank must have either the right values or zeros.
+    In a slab that it holds a part of, a rank must have either the right values or zeros. An empty
+    flat slice also gets its step counter in this way.
     """
-    held = [(member, slot) for member in members for slot in member.starts]
-    places = ((x.placement.peers(x.placement.along()), x.dtype, x.home) for x, _ in held)
-    for (peers, _, _), same in positions_by(places).items():
-        stored = [_neurons(*held[i], tensors) for i in same]
-        sizes = [x.numel() for x in stored]
-        flat = stored[0].new_zeros(sum(sizes))
-        for i, x, ours in zip(same, stored, flat.split(sizes), strict=True):
-            member = held[i][0]
+    held = [(x, slot) for x in members for slot in (*x.starts, *[STEP] * bool(x.source.slice))]
+    stored = [_array(*pair, tensors) for pair in held]
+    groups = (member.placement.peers(member.placement.along()).group for member, _ in held)
+    places = ((group, x.dtype, x.device) for group, x in zip(groups, stored, strict=True))
+    for (group, _, _), same in positions_by(places).items():
+        flat = stored[same[0]].new_zeros(sum(sizes := [stored[i].numel() for i in same]))
+        for i, ours in zip(same, flat.split(sizes), strict=True):
+            member, slot = held[i]
+            axes = () if slot == STEP else range(len(member.view.shape))
             for box in member.placement.ours:
-                sides = enumerate(box.slices)
-                slabs = tuple(at if a in member.view.batch else slice(None) for a, at in sides)
-                ours.view_as(x)[slabs] = x[slabs]
+                slabs = tuple(
+                    box.slices[a] if a in member.view.batch else slice(None) for a in axes
+                )
+                ours.view_as(stored[i])[slabs] = stored[i][slabs]
         # The largest byte is the holder's own, and unlike a sum it suits several holders.
-        whole = ordering.all_reduce(flat.view(torch.uint8), peers.group, dist.ReduceOp.MAX)
-        parts = whole.view(flat.dtype).split(sizes)
-        copy([*map(torch.Tensor.view_as, parts, stored)], stored)
+        whole = ordering.all_reduce(flat.view(torch.uint8), group, dist.ReduceOp.MAX)
+        for i, x in zip(same, whole.view(flat.dtype).split(sizes), strict=True):
+            stored[i].copy_(x.view_as(stored[i]))
 
 
-def _neurons(member: Member, slot: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    shape = member.view.neuron_shape
-    return Window(member.starts[slot], shape, contiguous(shape)).of(tensors[member.positions[slot]])
+def _array(member: Member, slot: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    shape = () if slot == STEP else member.view.neuron_shape
+    window = Window(member.starts.get(slot, 0), shape, contiguous(shape))
+    return window.of(tensors[member.positions[slot]])

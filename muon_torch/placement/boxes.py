@@ -28,17 +28,11 @@ class Window(NamedTuple):
 
 
 class Box(NamedTuple):
-    """A block of a tensor.
+    """A block of a tensor."""
 
-    Attributes:
-        start: Its first corner in the whole tensor.
-        shape: Its size.
-        local: That corner in the shard that holds it.
-    """
-
-    start: Shape
+    start: Shape  # Its first corner in the whole tensor.
     shape: Shape
-    local: Shape
+    local: Shape  # That corner in the shard that holds it.
 
     @property
     def slices(self) -> tuple[slice, ...]:

@@ -12,19 +12,12 @@ from muon_torch.placement import megatron
 
 
 class Replicas(NamedTuple):
-    """What the optimizer was told of its plain tensors.
+    """What the optimizer was told of its plain tensors."""
 
-    Attributes:
-        group: The ranks on which they are replicas, or None.
-        unshared: The names of any that are not.
-        wrapper: Torch's DDP module, if that said so.
-        experts: The ranks that have the same experts under expert parallelism, or None.
-    """
-
-    group: Any = None
-    unshared: frozenset[str] = frozenset()
-    wrapper: weakref.ref[nn.Module] | None = None
-    experts: Any = None
+    group: Any = None  # The ranks on which they are replicas.
+    unshared: frozenset[str] = frozenset()  # The names of any that are not.
+    wrapper: weakref.ref[nn.Module] | None = None  # Torch's DDP module, if that said so.
+    experts: Any = None  # The ranks that have the same experts under expert parallelism.
 
     @classmethod
     def of(cls, params: Any, process_group: Any) -> "Replicas":

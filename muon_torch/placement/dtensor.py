@@ -4,19 +4,20 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 
 from muon_torch import private
-from muon_torch.placement import boxes
-from muon_torch.placement.boxes import Box, Cut, Shape
+from muon_torch.placement.boxes import Cut
 from muon_torch.placement.source import Source
 
 
 def source_of(tensor: torch.Tensor) -> Source:
     """Reads a tensor that may be a DTensor, or one that DDP has turned into its local shard."""
-    spec = private.spec(tensor) or private.spec_before_ddp(tensor)
-    return Source(tensor, tuple((spec or tensor).shape), spec=spec)
+    if (spec := private.spec_before_ddp(tensor)) and spec.is_replicated():  # Its state stays plain.
+        return Source(tensor, tuple(tensor.shape), replicas=tuple(spec.mesh.get_all_groups()))
+    spec = spec or private.spec(tensor)
+    cuts = _cuts(spec) if spec else ()
+    return Source(tensor, tuple((spec or tensor).shape), spec=spec, mesh_cuts=cuts)
 
 
 def as_sharded(source: Source) -> torch.Tensor:
@@ -26,49 +27,6 @@ def as_sharded(source: Source) -> torch.Tensor:
         return held
     where = {"run_check": False, "shape": spec.shape, "stride": spec.stride}
     return DTensor.from_local(held.detach(), spec.mesh, spec.placements, **where)
-
-
-def cuts(name: str, source: Source) -> list[tuple[int, int]]:
-    """Returns each mesh axis that shards a tensor axis, in the order in which they cut.
-
-    A strided shard says that mesh axes to its right, of `split_factor` ranks in all, cut first.
-    Torch's own offset helpers read that differently from `fully_shard` when shards are uneven.
-    """
-    sizes = source.spec.mesh.shape
-    order: list[list[int]] = [[] for _ in source.shape]
-    strided = set()
-    for axis, placement in reversed([*enumerate(source.spec.placements)]):
-        if placement.is_replicate() or sizes[axis] == 1:
-            continue
-        if type(placement) not in (Shard, private.StridedShard):
-            raise _unsure(name, source)
-        axes, factor = order[placement.dim], getattr(placement, "split_factor", 1)
-        before = [math.prod(sizes[a] for a in axes[:n]) for n in range(len(axes) + 1)]
-        if factor not in before or (factor > 1 and placement.dim in strided):
-            raise _unsure(name, source)
-        if factor > 1:
-            strided.add(placement.dim)
-        axes.insert(before.index(factor), axis)
-    return [(axis, dim) for dim, axes in enumerate(order) for axis in axes]
-
-
-def check_shard(name: str, source: Source, expected: Shape) -> None:
-    """Raises unless this rank's shard has the shape that its placements imply."""
-    found = private.local(source.held).shape
-    if found != expected and (found.numel() or math.prod(expected)):
-        raise _unsure(name, source)
-
-
-def own_boxes(name: str, tensor: torch.Tensor) -> tuple[Box, ...]:
-    """Returns the box of a DTensor that this rank holds, unless that is empty."""
-    source = source_of(tensor)
-    if (here := source.spec.mesh.get_coordinate()) is None:
-        return ()
-    sizes = source.spec.mesh.shape
-    ours = (Cut(dim, here[axis], sizes[axis]) for axis, dim in cuts(name, source))
-    spans = boxes.shard_spans(source.shape, ours)
-    check_shard(name, source, tuple(map(boxes.extent, spans)))
-    return boxes.boxes_of(spans)
 
 
 def same_sharding(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -85,7 +43,8 @@ def like(value: torch.Tensor, param: torch.Tensor, dtype: torch.dtype, name: str
         value = value.to(param.device).full_tensor()  # type: ignore[attr-defined]
     if not isinstance(made, DTensor) or isinstance(value, DTensor):
         return made.copy_(value)
-    for box in own_boxes(name, param):
+    (source := source_of(param)).check(name)
+    for box in source.boxes():
         private.local(made).copy_(value[box.slices])
     return made
 
@@ -93,7 +52,7 @@ def like(value: torch.Tensor, param: torch.Tensor, dtype: torch.dtype, name: str
 def moved(name: str, grad: Any, param: Any) -> torch.Tensor:
     """Returns our shard of a gradient that is still partial, or is placed unlike its parameter."""
     mesh, placements = param.device_mesh, param.placements
-    dims = [dim for _, dim in cuts(name, source_of(param))]
+    dims = [cut.dim for _, cut in source_of(param).cuts]
     if len(set(dims)) == len(dims):
         return grad.redistribute(mesh, placements).to_local()
     # Torch would cut an axis that is sharded twice in its own way, so only let it sum and gather.
@@ -107,10 +66,25 @@ def moved(name: str, grad: Any, param: Any) -> torch.Tensor:
     return shard
 
 
-def _unsure(name: str, source: Source) -> ValueError:
-    return ValueError(
-        f"{name!r} of shape {source.shape} has placements {source.spec.placements} and a shard of "
-        f"shape {tuple(private.local(source.held).shape)} on rank {dist.get_rank()}, from which "
-        "Muon cannot be sure which elements the shard holds. Use Shard and Replicate, or the "
-        "placements that fully_shard makes."
-    )
+def _cuts(spec: Any) -> tuple[tuple[int, Cut], ...] | None:
+    """Returns `Source.mesh_cuts`, or None for placements that do not give each rank one box.
+
+    A strided shard says that mesh axes to its right, of `split_factor` ranks in all, cut first.
+    Torch's own offset helpers read that differently from `fully_shard` when shards are uneven.
+    """
+    sizes, here = spec.mesh.shape, spec.mesh.get_coordinate() or [0] * spec.mesh.ndim
+    order: list[list[int]] = [[] for _ in spec.shape]
+    strided = set()
+    for axis, placement in reversed([*enumerate(spec.placements)]):
+        if placement.is_replicate() or sizes[axis] == 1:
+            continue
+        if type(placement) not in (Shard, private.StridedShard):
+            return None
+        axes, factor = order[placement.dim], getattr(placement, "split_factor", 1)
+        before = [math.prod(sizes[a] for a in axes[:n]) for n in range(len(axes) + 1)]
+        if factor not in before or (factor > 1 and placement.dim in strided):
+            return None
+        if factor > 1:
+            strided.add(placement.dim)
+        axes.insert(before.index(factor), axis)
+    return tuple((a, Cut(dim, here[a], sizes[a])) for dim, axes in enumerate(order) for a in axes)

@@ -10,72 +10,56 @@ from typing import Any
 import torch.distributed as dist
 
 from muon_core.grouping import positions_by
-from muon_torch.placement import boxes, dtensor
-from muon_torch.placement.boxes import Box, Cut, Shape, Span, Widths
+from muon_torch.placement.boxes import Box, Cut, Shape, Span, boxes_of, shard_spans
 from muon_torch.placement.source import Source
 from muon_torch.ranks.grid import ALONE, Coordinate, Grid, Peers
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """How one tensor is spread over a grid of ranks.
-
-    Attributes:
-        shape: Its global shape.
-        grid: The ranks, or None if this one works on it alone.
-        cuts: In the order in which they cut: an axis of the grid, one of the tensor, and how.
-        slice_axis: The axis of the grid along which each resulting shard is sliced flat, if any.
-        slices: Then, each rank that has entries of its shard, and which.
-    """
+    """How one tensor is spread over a grid of ranks."""
 
     shape: Shape
-    grid: Grid | None
-    cuts: tuple[tuple[int, int, Widths | None], ...] = ()
-    slice_axis: int | None = None
-    slices: tuple[tuple[int, Span], ...] = ()
+    grid: Grid | None  # None if this rank works on it alone.
+    cuts: tuple[tuple[int, Cut], ...]  # As in its `Source`.
+    slice_axis: int | None  # The axis of the grid along which each shard is then sliced flat.
+    slices: tuple[tuple[int, Span], ...]  # Each rank that has a slice, and its entries.
 
     @classmethod
     def of(
         cls, name: str, source: Source, grid: Grid | None, slices: Mapping[int, Span]
     ) -> "Placement":
         """Returns the placement, or raises if it cannot be known for sure."""
-        if grid is None:
-            return cls(source.shape, None)
-        factors, shard = source.factors, source.shard
-        cuts: list[Any] = []
-        if shard.is_cut:
-            cuts.append((factors.index(shard.group), shard.dim, shard.widths))
-        if source.spec:
-            cuts += [(len(factors) - 1 + a, dim, None) for a, dim in dtensor.cuts(name, source)]
-        is_sliced = source.slice and source.slice.group in source.cutting
-        axis = factors.index(source.slice.group) if source.slice and is_sliced else None
-        made = cls(source.shape, grid, tuple(cuts), axis, tuple(slices.items()))
-        if source.spec:
-            dtensor.check_shard(name, source, made.shard_shape)
-        if axis is not None:
-            made._check_slices(name, [slices.get(rank) for rank in grid.peers((axis,)).ranks])
-        return made
+        source.check(name)
+        axis = None
+        if grid and source.slice and source.slice.group in source.cutting:
+            axis = source.factors.index(source.slice.group)
+            runs = [slices.get(rank) for rank in grid.peers((axis,)).ranks]
+            edges = [0, *itertools.chain(*filter(None, runs)), math.prod(source.shard_shape)]
+            if edges[::2] != edges[1::2]:
+                raise ValueError(
+                    f"The ranks' slices of {name!r}, as (start, stop), are {runs}, which do not "
+                    f"make up its shape {source.shard_shape}. Do not reshape or shard it in any "
+                    "other way after building the optimizer, or use FSDP2."
+                )
+        return cls(source.shape, grid, tuple(source.cuts), axis, tuple(slices.items()))
 
     @functools.cached_property
     def ours(self) -> tuple[Box, ...]:
         """This rank's boxes."""
         return self.boxes(self.grid.here if self.grid else ())
 
-    @property
-    def shard_shape(self) -> Shape:
-        """The shape of this rank's shard, before any slicing."""
-        return tuple(map(boxes.extent, self._spans(self.grid.here if self.grid else ())))
-
     def boxes(self, at: Coordinate) -> tuple[Box, ...]:
         """Returns the boxes that the rank at this place holds."""
-        if self.grid is None or self.slice_axis is None:
-            return boxes.boxes_of(self._spans(at))
-        run = self._slices.get(int(self.grid.ranks[at]))
-        return boxes.boxes_of(self._spans(at), run) if run else ()
+        run = None
+        if self.grid and self.slice_axis is not None:
+            run = self._slices.get(int(self.grid.ranks[at]), (0, 0))
+        cuts = (cut._replace(rank=at[axis]) for axis, cut in self.cuts)
+        return () if run == (0, 0) else boxes_of(shard_spans(self.shape, cuts), run)
 
     def along(self, dims: Collection[int] | None = None) -> tuple[int, ...]:
         """Returns the axes of the grid that may cut these axes of the tensor, or else any."""
-        axes = {axis for axis, dim, _ in self.cuts if dims is None or dim in dims}
+        axes = {axis for axis, cut in self.cuts if dims is None or cut.dim in dims}
         return tuple(sorted(axes if self.slice_axis is None else {*axes, self.slice_axis}))
 
     @property
@@ -90,20 +74,6 @@ class Placement:
     @functools.cached_property
     def _slices(self) -> dict[int, Span]:
         return dict(self.slices)
-
-    def _spans(self, at: Coordinate) -> list[list[Span]]:
-        sizes = self.grid.ranks.shape if self.grid else ()
-        cuts = (Cut(dim, at[axis], sizes[axis], widths) for axis, dim, widths in self.cuts)
-        return boxes.shard_spans(self.shape, cuts)
-
-    def _check_slices(self, name: str, slices: Sequence[Span | None]) -> None:
-        edges = [0, *itertools.chain(*filter(None, slices)), math.prod(self.shard_shape)]
-        if edges[::2] != edges[1::2]:
-            raise ValueError(
-                f"The ranks' slices of {name!r}, as (start, stop), are {slices}, which do not make "
-                f"up its shape {self.shard_shape}. Do not reshape or shard it in any other way "
-                "after building the optimizer, or use FSDP2."
-            )
 
 
 def gather_slices(sources: Sequence[Source], grids: Sequence[Grid | None]) -> list[dict[int, Span]]:

@@ -27,21 +27,19 @@ _FOREIGN = (
     "The optimizer holds a flat tensor that DeepSpeed has not made from its parameters. Build Muon "
     "on the model, and give both to one call of deepspeed.initialize."
 )
+_UNRECORDED = (
+    "{!r} has been replaced by a flat tensor, as under FSDP1 or DeepSpeed ZeRO, and this optimizer "
+    "has no record of where its matrices lie. Use muon_torch.Muon itself, not a copy or a drop-in, "
+    "with DeepSpeed 0.20.4 or on FSDP1's wrapper. Or use FSDP2."
+)
 
 
 class _Origin(NamedTuple):
-    """A parameter that the optimizer was built on.
+    """A parameter that the optimizer was built on. Keeping only its `vars` lets it be freed."""
 
-    Attributes:
-        attributes: Its `vars`, to which DeepSpeed and Megatron write. Keeping only those lets it be
-            freed if a wrapper replaces it.
-        shard: What its layer says of tensor parallelism, if anything.
-        flattened: Where FSDP1 has put it, if it has.
-    """
-
-    attributes: Mapping[str, Any] = {}
-    shard: Shard | None = None
-    flattened: Source | None = None
+    attributes: Mapping[str, Any] = {}  # DeepSpeed and Megatron write to these.
+    shard: Shard | None = None  # What its layer says of tensor parallelism.
+    flattened: Source | None = None  # Where FSDP1 has put it.
 
 
 class Sources:
@@ -60,8 +58,8 @@ class Sources:
         """
         given, group["params"] = group["params"], []
         for param, route in zip(given, routes, strict=True):
-            held, source = stand_ins.held(param), getattr(param, "source", None)
-            source = source if held is not param and source and source.slice else None
+            held = stand_ins.held(param)
+            source = param.source if held is not param and param.source.slice else None
             self._origins[id(route.param)] = _Origin(vars(held), shards.get(param), source)
             self.is_fsdp1 |= source is not None
             self.is_megatron |= param in shards
@@ -105,19 +103,13 @@ class Sources:
     def find(self, groups: Sequence[Group], routes: Routes, replicas: Replicas) -> list[Held]:
         """Lists the parameters that the groups' tensors hold a part of, empty parts too."""
         if self.is_zero(groups):
-            found = [
-                x for i, group in enumerate(groups) for x in self._under_zero(group, i, routes)
-            ]
+            found = self._under_zero(groups, routes)
         elif len(groups) != len(routes):
-            raise state_misfit(
-                [f"there are {len(groups)} groups, not the {len(routes)} that were added"]
-            )
+            raise state_misfit([f"there are {len(groups)} groups, but {len(routes)} were added"])
         elif self.is_fsdp1:
-            found = [*self._under_fsdp1(groups, routes)]
+            found = self._under_fsdp1(groups, routes)
         else:
-            found = [
-                x for i, y in enumerate(groups) for x in self._in_order(y, i, routes, replicas)
-            ]
+            found = self._in_order(groups, routes, replicas)
         return [*map(_as_held, found)]
 
     def _origin(self, route: Route) -> _Origin:
@@ -137,26 +129,24 @@ class Sources:
             told = replicas.experts
         if isinstance(held, DTensor) or route.param.name in replicas.unshared:
             told = None
-        groups = () if shard.dim == UNKNOWN else (told, None if shard.is_cut else shard.group)
+        groups = told, None if shard.is_cut else shard.group, *source.replicas
+        groups = () if shard.dim == UNKNOWN else groups
         return source._replace(shape=shard.whole(source.shape), shard=shard, replicas=groups)
 
-    def _in_order(self, group: Group, index: int, routes: Routes, replicas: Replicas) -> list[Held]:
-        params, routed = group["params"], routes[index]
-        pairs = zip(params, routed, strict=False)
-        found = [Held(self._source(route, x, replicas), route, index) for x, route in pairs]
-        if len(params) != len(routed) or not all(map(_has_its_shape, found)):
-            shapes, expected = [tuple(x.shape) for x in params], [r.param.shape for r in routed]
-            if routed and {*map(len, shapes)} == {1}:
-                raise ValueError(
-                    f"{routed[0].param.name!r} has been replaced by a flat tensor, as under FSDP1 "
-                    "or DeepSpeed ZeRO, and this optimizer has no record of where its matrices "
-                    "lie. Use muon_torch.Muon itself, not a copy or a drop-in, with DeepSpeed "
-                    "0.20.4 or on FSDP1's wrapper. Or use FSDP2."
+    def _in_order(self, groups: Sequence[Group], routes: Routes, told: Replicas) -> Iterator[Held]:
+        for index, (group, routed) in enumerate(zip(groups, routes, strict=True)):
+            pairs = zip(group["params"], routed, strict=False)
+            found = [Held(self._source(route, x, told), route, index) for x, route in pairs]
+            shapes = [tuple(x.shape) for x in group["params"]]
+            built = [route.param.shape for route in routed]
+            if len(shapes) == len(built) and all(map(_has_its_shape, found)):
+                yield from found
+            elif routed and {*map(len, shapes)} == {1}:
+                raise ValueError(_UNRECORDED.format(routed[0].param.name))
+            else:
+                raise state_misfit(
+                    [f"group {index} holds shapes {shapes}, but was built on {built}"]
                 )
-            raise state_misfit(
-                [f"group {index} holds shapes {shapes}, but was built on {expected}"]
-            )
-        return found
 
     def _under_fsdp1(self, groups: Sequence[Group], routes: Routes) -> Iterator[Held]:
         held = {id(vars(x)): x for x in held_by(groups)}
@@ -173,29 +163,31 @@ class Sources:
                     source = source._replace(shape=shard.whole(source.shape), shard=shard)
                 yield Held(source, route, index)
 
-    def _under_zero(self, group: Group, index: int, routes: Routes) -> Iterator[Held]:
-        candidates = [route for routed in routes for route in routed]
-        if not any(zero.is_partitioned(self._origin(route).attributes) for route in candidates):
+    def _under_zero(self, groups: Sequence[Group], routes: Routes) -> Iterator[Held]:
+        every = [route for routed in routes for route in routed]
+        is_third = any(zero.is_partitioned(self._origin(route).attributes) for route in every)
+        for index, group in enumerate(groups):
             # ZeRO-1 and ZeRO-2 hide the other groups in a step, so only its names tell this one.
             names = group.get("param_names")
-            alike = [routed for routed in routes if [r.param.name for r in routed] == names]
+            alike = (
+                [every] if is_third else [x for x in routes if [r.param.name for r in x] == names]
+            )
             if len(alike) != 1:
                 raise ValueError(
                     "Under ZeRO-1 and ZeRO-2, Muon tells its groups apart by the names of their "
                     f"parameters, and {names} does not name one group. Use muon_torch.Muon(model), "
                     "or groups of the model's named_parameters()."
                 )
-            candidates = [*alike[0]]
-        known = [self._origin(route).attributes for route in candidates]
-        route_of = dict(zip(map(id, known), candidates, strict=True))
-        for held in group["params"]:
-            slices = zero.slices(known, held)
-            if not slices or any(id(ours.records) not in route_of for ours in slices):
-                raise ValueError(_FOREIGN)
-            for ours in slices:
-                route, shape = route_of[id(ours.records)], zero.shape(ours.records)
-                shard = self._shard(route, shape)
-                yield Held(Source(held, shard.whole(shape), shard, slice=ours), route, index)
+            known = [self._origin(route).attributes for route in alike[0]]
+            route_of = dict(zip(map(id, known), alike[0], strict=True))
+            for held in group["params"]:
+                slices = zero.slices(known, held)
+                if not slices or any(id(ours.records) not in route_of for ours in slices):
+                    raise ValueError(_FOREIGN)
+                for ours in slices:
+                    route, shape = route_of[id(ours.records)], zero.shape(ours.records)
+                    shard = self._shard(route, shape)
+                    yield Held(Source(held, shard.whole(shape), shard, slice=ours), route, index)
 
 
 def marked(attributes: Mapping[str, Any], shape: tuple[int, ...]) -> Shard | None:

@@ -10,25 +10,17 @@ from typing import Any, NamedTuple
 import torch
 
 from muon_core.arithmetic.lines import Packing
-from muon_core.matrix import View
 from muon_torch.placement.boxes import Box, Shape, Window, contiguous, dot
 from muon_torch.plan.member import Member
 from muon_torch.plan.tiling import Tiling
 
 
 class Run(NamedTuple):
-    """Adjacent slabs of one parameter.
-
-    Attributes:
-        member: The parameter.
-        lead: Their position on all batch axes but the last.
-        start: The first one on the last batch axis.
-        slabs: How many there are.
-    """
+    """Adjacent slabs of one parameter."""
 
     member: Member
-    lead: tuple[int, ...] = ()
-    start: int = 0
+    lead: tuple[int, ...] = ()  # Their position on all batch axes but the last.
+    start: int = 0  # The first one on the last batch axis.
     slabs: int = 1
 
     @property
@@ -53,17 +45,11 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Kind:
-    """What the slabs of a batch have in common.
-
-    Attributes:
-        tiling: How the ranks divide each.
-        likeness: Their parameters' `Member.likeness`, and the order of their axes.
-        first: One of those parameters, whose options hold for all.
-    """
+    """What the slabs of a batch have in common."""
 
     tiling: Tiling
-    likeness: Any
-    first: Member = dataclasses.field(compare=False)
+    likeness: Any  # Their parameters' `Member.likeness`, and the order of their axes.
+    first: Member = dataclasses.field(compare=False)  # One of those, whose options hold for all.
 
     @functools.cached_property
     def packed(self) -> tuple[Packing | None, Tiling]:
@@ -91,26 +77,18 @@ class BatchPlan:
 
     A *stacked* tensor has the shape (slabs, *outputs, *inputs), and is either this rank's tile of
     each slab or the whole slabs.
-
-    Attributes:
-        kind: What the runs share.
-        runs: The slabs.
-        tiling: How the ranks divide each.
-        view: The matrices of the whole slabs, stacked.
-        shape: That of our stacked tiles.
-        corners: Where each piece begins in those.
-        cache: For a back end, to keep what it has derived from this plan.
     """
 
     def __init__(self, kind: Kind, runs: Sequence[Run], tiling: Tiling | None = None) -> None:
         self.kind, self.first, self.runs = kind, kind.first, runs
         self.tiling = tiling or kind.tiling
         self.sizes = [run.slabs for run in runs]
-        self.view: View = self.tiling.slab.stacked(sum(self.sizes))
-        self.shape = sum(self.sizes), *self.tiling.tile.shape
+        self.view = self.tiling.slab.stacked(sum(self.sizes))  # Of the whole slabs.
+        self.shape = sum(self.sizes), *self.tiling.tile.shape  # Of our tiles.
         self.firsts = [*itertools.accumulate(self.sizes, initial=0)][:-1]
+        # Where each piece begins in our stacked tiles.
         self.corners = [(at, *box.local) for at in self.firsts for box in self.tiling.tile.boxes]
-        self.cache: dict[Any, Any] = {}
+        self.cache: dict[Any, Any] = {}  # What a back end has derived from this plan.
         self._stored: dict[str, list[tuple[int, Window]]] = {}
         self._stacked: dict[Shape, list[Window]] = {}
 
@@ -134,20 +112,27 @@ class BatchPlan:
     @functools.cached_property
     def indices(self) -> list[Window]:
         """For each piece, the flat indices of its entries in the whole parameter."""
-        strides = (contiguous(run.member.placement.shape) for run, _ in self.pieces)
-        return [
-            run.stacked(Window(dot(box.start, x), box.shape, x))
-            for (run, box), x in zip(self.pieces, strides, strict=True)
-        ]
+        strides = [contiguous(run.member.placement.shape) for run, _ in self.pieces]
+        pairs = zip(self.pieces, strides, strict=True)
+        return [run.stacked(Window(dot(box.start, x), box.shape, x)) for (run, box), x in pairs]
 
     def stored(self, slot: str, tensors: Sequence[torch.Tensor]) -> list[tuple[int, Window]]:
-        """Returns which of a step's tensors has this slot of each piece, and where."""
-        if slot not in self._stored:
-            found = self._stored[slot] = []
-            for run, box in self.pieces:
-                at = run.member.positions[slot]
-                found.append((at, run.stacked(run.member.source.window(box, tensors[at]))))
-        return self._stored[slot]
+        """Returns which of a step's tensors has this slot of each piece, and where.
+
+        Neuron state has one window for each run, on its whole slabs.
+        """
+        if slot in self._stored:
+            return self._stored[slot]
+        found = self._stored[slot] = []
+        for run in self.runs if slot in self.first.starts else ():
+            shape, start = run.member.view.neuron_shape, run.member.starts[slot]
+            found.append(
+                (run.member.positions[slot], run.in_whole(shape, contiguous(shape), start))
+            )
+        for run, box in () if slot in self.first.starts else self.pieces:
+            at = run.member.positions[slot]
+            found.append((at, run.stacked(run.member.source.window(box, tensors[at]))))
+        return found
 
     def stacked(self, strides: Shape) -> list[Window]:
         """Returns where each piece lies in stacked tiles of these strides."""
@@ -156,13 +141,3 @@ class BatchPlan:
             pairs = zip(self.corners, shapes, strict=True)
             self._stacked[strides] = [Window(dot(at, strides), x, strides) for at, x in pairs]
         return self._stacked[strides]
-
-    def neurons(self, slot: str) -> list[tuple[int, Window]]:
-        """Is `stored` for neuron state, which covers the whole slabs of each run."""
-        if slot not in self._stored:
-            found = self._stored[slot] = []
-            for run in self.runs:
-                shape = run.member.view.neuron_shape
-                window = run.in_whole(shape, contiguous(shape), run.member.starts[slot])
-                found.append((run.member.positions[slot], window))
-        return self._stored[slot]

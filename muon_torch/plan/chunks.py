@@ -19,15 +19,10 @@ _ARRAYS = WEIGHT, GRAD, "adam_mu", "adam_nu"
 
 
 class Fused(NamedTuple):
-    """Chunks that one call of torch's kernel updates.
+    """Chunks that one call of torch's kernel updates."""
 
-    Attributes:
-        first: One of them, whose options hold for all.
-        places: By slot, each one's tensor in the step, and its window unless that is all of it.
-    """
-
-    first: BatchPlan
-    places: dict[str, list[tuple[int, Window | None]]]
+    first: BatchPlan  # One of them, whose options hold for all.
+    places: dict[str, list[tuple[int, Window | None]]]  # As `stored`; None is the whole tensor.
 
 
 def of(member: Member) -> Iterator[BatchPlan]:
@@ -52,20 +47,14 @@ def can_fuse(member: Member, tensors: Sequence[torch.Tensor]) -> bool:
 
 def fused(chunks: Sequence[BatchPlan], tensors: Sequence[torch.Tensor]) -> Iterator[Fused]:
     """Gathers the chunks that have one rate and decay, and memory that the kernel can walk."""
-    dense = (
-        all(x.of(tensors[at]).is_contiguous() for at, x in _places(c, tensors)) for c in chunks
-    )
+    stored = [[chunk.stored(slot, tensors)[0] for slot in _ARRAYS] for chunk in chunks]
+    dense = (all(x.of(tensors[at]).is_contiguous() for at, x in found) for found in stored)
     keys = zip((chunk.first.likeness[:3] for chunk in chunks), dense, strict=True)
     for same in positions_by(keys).values():
         places: Any = {slot: [] for slot in (*_ARRAYS, STEP)}
-        for chunk in (chunks[i] for i in same):
-            found = _places(chunk, tensors)
+        for chunk, found in ((chunks[i], stored[i]) for i in same):
             is_all = all(tensors[at].numel() == math.prod(chunk.shape) for at, _ in found)
             for slot, (at, window) in zip(_ARRAYS, found, strict=True):
                 places[slot].append((at, None if is_all else window))
             places[STEP].append((chunk.first.positions[STEP], None))
         yield Fused(chunks[same[0]], places)
-
-
-def _places(chunk: BatchPlan, tensors: Sequence[torch.Tensor]) -> list[tuple[int, Window]]:
-    return [chunk.stored(slot, tensors)[0] for slot in _ARRAYS]

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from muon_core.backends import PLAIN, Backend
+from muon_core.backends import PLAIN, TRITON, Backend
 from muon_core.matrix import View
 from muon_core.options import Iteration, Options, working_dtype
 from muon_core.routing import MUON, Route
+from muon_torch import private
 from muon_torch.devices import platform
 from muon_torch.placement.placement import Placement
 from muon_torch.placement.source import Source
@@ -21,41 +22,28 @@ GRAD, WEIGHT, STEP = "grad", "weight", "step"
 
 @dataclasses.dataclass(eq=False)
 class Member:
-    """A parameter of which this rank holds a part, which may be empty.
-
-    Attributes:
-        route: Its route.
-        group: The number of its parameter group.
-        source: The tensor that has our part.
-        placement: Every rank's part.
-        options: Its group's options. Only a step knows the present values of their numbers.
-        iteration: Its Newton-Schulz program.
-        positions: Where each of its tensors is among those that a step reads, by slot.
-        starts: Where its entries begin in each array of neuron state.
-        backend: What does its element-wise stages.
-        hooks: The variants that act on it.
-    """
+    """A parameter of which this rank holds a part, which may be empty."""
 
     route: Route
     group: int
     source: Source
     placement: Placement
-    options: Options
+    options: Options  # Only a step knows the present values of their numbers.
     iteration: Iteration
-    positions: dict[str, int]
-    starts: dict[str, int]
-    backend: Backend = PLAIN
-    hooks: tuple[Any, ...] = ()
+    positions: dict[str, int]  # By slot, where its tensors are among those that a step reads.
+    starts: dict[str, int]  # Where its entries begin in each array of neuron state.
+    hooks: tuple[Any, ...] = ()  # The variants that act on it.
 
-    @property
-    def name(self) -> str:
-        """Its name."""
-        return self.route.param.name
-
-    @property
-    def is_muon(self) -> bool:
-        """Whether Muon trains it."""
-        return self.route.rule == MUON
+    def __post_init__(self) -> None:
+        self.name, self.is_muon = self.route.param.name, self.route.rule == MUON
+        # Its element-wise stages run in this type, on the device of its weights.
+        self.dtype: torch.dtype = getattr(torch, working_dtype(self.route.param.dtype))
+        self.home, self.device = self.source.held.device, self.source.device
+        # What the cost model needs beside a shape.
+        self.products = self.iteration, platform(self.device), self.route.param.dtype
+        self.ns_dtype: torch.dtype = getattr(torch, self.iteration.dtype_on(*self.products[1:]))
+        # Whether what travels is other than all of its entries in floating point.
+        self.changes_exchange = any(variant.in_exchange for variant in self.options.variants())
 
     @functools.cached_property
     def view(self) -> View:
@@ -65,29 +53,24 @@ class Member:
         return self.route.matrix_view if self.is_muon else entries
 
     @functools.cached_property
-    def dtype(self) -> torch.dtype:
-        """The type of its element-wise stages."""
-        return getattr(torch, working_dtype(self.route.param.dtype))
+    def fits_triton(self) -> bool:
+        """Whether its element-wise kernels cover it: one axis a side, and 16-bit products."""
+        view, iteration, options = self.view, self.iteration, self.options
+        return (
+            type(private.local(self.source.held)) in (torch.Tensor, torch.nn.Parameter)
+            and self.home == self.device
+            and len(view.inputs) == len(view.outputs) == 1
+            and "float64" not in (self.route.param.dtype, options.momentum_dtype)
+            and self.ns_dtype.itemsize == 2
+            and (iteration.preconditioning, iteration.optax_eps) == ("frobenius", False)
+            and all(TRITON in variant.backends for variant in options.variants())
+        )
 
     @functools.cached_property
-    def home(self) -> torch.device:
-        """The device of its weights."""
-        return self.source.held.device
-
-    @functools.cached_property
-    def device(self) -> torch.device:
-        """The device that exchanges and orthogonalizes it."""
-        return self.source.device
-
-    @functools.cached_property
-    def products(self) -> tuple[Iteration, str, str]:
-        """What the cost model needs beside a shape."""
-        return self.iteration, platform(self.device), self.route.param.dtype
-
-    @functools.cached_property
-    def ns_dtype(self) -> torch.dtype:
-        """The type of its products."""
-        return getattr(torch, self.iteration.dtype_on(*self.products[1:]))
+    def backend(self) -> Backend:
+        """What does its element-wise stages."""
+        backend = self.iteration.backend
+        return backend if self.is_muon and (backend is not TRITON or self.fits_triton) else PLAIN
 
     @functools.cached_property
     def scale(self) -> float | torch.Tensor:
@@ -104,11 +87,6 @@ class Member:
         route = self.route
         rates = self.group, route.decay, route.lr_scale, route.decay_scale
         return rates, route.param.dtype, self.home, self.backend, self.hooks
-
-    @functools.cached_property
-    def changes_exchange(self) -> bool:
-        """Whether what travels is other than all of its entries in floating point."""
-        return any(variant.in_exchange for variant in self.options.variants())
 
     @functools.cached_property
     def has_reduces(self) -> bool:

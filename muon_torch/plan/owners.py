@@ -22,22 +22,13 @@ Bucket = list[list[list[Job]]]
 
 
 class Exchange(NamedTuple):
-    """Ranks that divide some slabs among them.
+    """Ranks that divide some slabs among them."""
 
-    Attributes:
-        shards: The ranks that hold the other parts of our slabs.
-        replicas: The ranks that hold the same parts, if they share the work.
-        dtype: The type on the wire.
-        home: The device of the weights.
-        device: The one that exchanges and orthogonalizes.
-        backend: What does the element-wise stages.
-    """
-
-    shards: Peers
-    replicas: Peers
-    dtype: torch.dtype
-    home: torch.device
-    device: torch.device
+    shards: Peers  # Those that hold the other parts of our slabs.
+    replicas: Peers  # Those that hold the same parts, if they share the work.
+    dtype: torch.dtype  # The type on the wire.
+    home: torch.device  # That of the weights.
+    device: torch.device  # The one that exchanges and orthogonalizes.
     backend: object
 
     @property
@@ -68,10 +59,8 @@ def local_batches(exchange: Exchange, jobs: Sequence[Job], cap: int) -> Iterator
     """Yields batches of one chunk each."""
     for whole in by_kind(jobs):
         kind, member = whole.kind, whole.first
-        plans = (
-            (ns_plan(n, m, *member.products), count) for count, n, m in kind.tiling.slab.matrices
-        )
-        slabs = min(-(-plan.chunk // count) for plan, count in plans)
+        parts = kind.tiling.slab.matrices
+        slabs = min(-(-ns_plan(n, m, *member.products).chunk // count) for count, n, m in parts)
         alike = [(kind, run) for run in whole.runs]
         stacks = [_stack(job, exchange.dtype) for job in alike]
         everything = [planner.Job(i, 0, stack.slabs) for i, stack in enumerate(stacks)]
@@ -90,14 +79,9 @@ def buckets(
     """
     width, replicas = len(exchange.shards.ranks), exchange.replicas
     placement, view = jobs[0][1].member.placement, jobs[0][1].member.view
-    axes = (placement.replica_axes if replicas.group else ()) + placement.along(
-        view.outputs + view.inputs
-    )
-    owners = (
-        [placement.grid.ranks[at] for at in placement.grid.coordinates(axes)]
-        if placement.grid
-        else [0]
-    )
+    grid, axes = placement.grid, placement.along(view.outputs + view.inputs)
+    axes = placement.replica_axes + axes if replicas.group else axes
+    owners = [grid.ranks[at] for at in grid.coordinates(axes)] if grid else [0]
     load = loads.setdefault(frozenset(owners), collections.Counter())
 
     stacks = [_stack(job, exchange.dtype) for job in jobs]
@@ -139,6 +123,5 @@ def _stack(job: Job, dtype: torch.dtype) -> planner.Stack:
     kind, run = job
     flops = slab_flops(kind.packed[1].slab, *kind.first.products, kind.kept)
     # The stages work on all lines, in floating point, however little of that is sent.
-    return planner.Stack(
-        run.slabs, flops, math.prod(kind.tiling.slab.shape) * max(2, dtype.itemsize)
-    )
+    entries = math.prod(kind.tiling.slab.shape)
+    return planner.Stack(run.slabs, flops, entries * max(2, dtype.itemsize))

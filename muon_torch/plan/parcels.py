@@ -34,15 +34,9 @@ class Buffer:
         self.sizes, self.size = [0] * peers, 0
 
     def add(self, peer: int, corner: Shape, shape: Shape, form: Format, inputs: int = 0) -> Parcel:
-        """Makes room for a stacked box.
+        """Makes room for a stacked box. The peer is no earlier than the last one.
 
-        Args:
-            peer: No earlier than the last one.
-            corner: Where the box begins in its stacked tensor.
-            shape: Its size.
-            form: What travels.
-            inputs: If that is `SCALED`, how many of the axes are inputs. If it is `ENCODED`, the
-                width of a run.
+        `inputs` is how many axes are inputs if it is `SCALED`, and a run's width if `ENCODED`.
         """
         values, scales = Window(self.size, shape, contiguous(shape)), None
         size = math.prod(shape)
@@ -58,13 +52,7 @@ class Buffer:
 
 
 class Parcels:
-    """The parcels of one batch in one buffer.
-
-    Attributes:
-        format: What they hold.
-        each: The parcels, run by run.
-        windows: The entries of each.
-    """
+    """The parcels of one batch in one buffer, run by run."""
 
     def __init__(self, form: Format, each: Sequence[Parcel]) -> None:
         self.format, self.each = form, each
@@ -108,8 +96,6 @@ def _merged(items: list[tuple[Window, ...]]) -> list[tuple[Window, ...]]:
 
 def _steps(pair: Sequence[tuple[Window, ...]]) -> list[int] | None:
     """Returns how far each window moves from one item to the next, if that is all that differs."""
-    if len(pair) < 2 or any(
-        a[1:] != b[1:] or a.offset > b.offset for a, b in zip(*pair, strict=True)
-    ):
-        return None
-    return [b.offset - a.offset for a, b in zip(*pair, strict=True)]
+    moves = [(b.offset - a.offset, a[1:] == b[1:]) for a, b in zip(pair[0], pair[-1], strict=True)]
+    is_even = len(pair) == 2 and all(is_alike and n >= 0 for n, is_alike in moves)
+    return [n for n, _ in moves] if is_even else None

@@ -94,31 +94,18 @@ Action = Local | Advance | Gather | Compute | Wait | Broadcast | Apply
 
 
 class Plan(NamedTuple):
-    """All that a step does.
+    """All that a step does."""
 
-    Attributes:
-        members: The parameters that step.
-        devices: One of each kind on which their products run.
-        actions: Muon's half.
-        scattered: The parameters whose neuron state other ranks have a part of afterwards.
-        fused: The part of AdamW's half that torch's kernel does.
-        unfused: The rest of it, a chunk at a time.
-        rescaled: The chunks to which only a variant's factors are left to apply.
-        counters: The positions of the step counters that advance.
-        written: Those of the weights that change.
-        cache: For the step, to keep what it has derived from this plan.
-    """
-
-    members: Sequence[Member]
-    devices: list[torch.device]
-    actions: list[Action]
-    scattered: list[Member]
-    fused: list[chunks.Fused]
-    unfused: list[BatchPlan]
-    rescaled: list[BatchPlan]
-    counters: list[int]
-    written: list[int]
-    cache: dict[Any, Any]
+    members: Sequence[Member]  # The parameters that step.
+    devices: list[torch.device]  # One of each kind on which their products run.
+    actions: list[Action]  # Muon's half.
+    scattered: list[Member]  # Those whose neuron state the ranks then have parts of.
+    fused: list[chunks.Fused]  # The part of AdamW's half that torch's kernel does.
+    unfused: list[BatchPlan]  # The rest of it, a chunk at a time.
+    rescaled: list[BatchPlan]  # The chunks to which only a variant's factors are left to apply.
+    counters: list[int]  # The positions of the step counters that advance.
+    written: list[torch.Tensor]  # The groups' tensors that change.
+    cache: dict[Any, Any]  # What a back end has derived from this plan.
 
 
 def make(
@@ -132,9 +119,8 @@ def make(
     loads: dict[object, collections.Counter[int]] = {}
     for exchange, jobs in owners.exchanges([x for x in members if x.is_muon]).items():
         if exchange.is_local:
-            actions += (
-                _local(x, exchange, tensors) for x in owners.local_batches(exchange, jobs, cap)
-            )
+            batches = owners.local_batches(exchange, jobs, cap)
+            actions += (_local(batch, exchange, tensors) for batch in batches)
         else:
             # Buffer sizes differ by rank, so if the stages communicate, each broadcast is applied
             # at once. All ranks then keep one order.
@@ -151,7 +137,7 @@ def make(
         [chunk for x in adamw if not adamw[x] for chunk in chunks.of(x)],
         [x for x in fused if x.first.hooks] + [chunk for x in idle for chunk in chunks.of(x)],
         [*dict.fromkeys(x.positions[STEP] for x in members)],
-        [*dict.fromkeys(x.positions[WEIGHT] for x in (*members, *idle))],
+        [*dict.fromkeys(x.source.held for x in (*members, *idle))],
         {},
     )
 
@@ -222,9 +208,7 @@ class _Round:
     def _as_holder(self, by_owner: list[list[Job]], is_back: bool) -> tuple[Buffer, list[Load]]:
         """Lays out our boxes of each owner's slabs."""
         batches = owners.by_kind([job for jobs in by_owner for job in jobs])
-        boxes = {
-            id(x.kind): [(box.local, box) for box in x.sent.tiling.tile.boxes] for x in batches
-        }
+        boxes = {id(x.kind): [(y.local, y) for y in x.sent.tiling.tile.boxes] for x in batches}
         buffer, loads = self._lay_out(batches, [(jobs, boxes) for jobs in by_owner], is_back)
         return buffer, [load for load in loads if _has_work(load.batch)]
 
@@ -242,10 +226,7 @@ class _Round:
     ) -> tuple[Buffer, list[Load]]:
         """For each peer come the boxes of its runs, and on the way back the sums of those.
 
-        Args:
-            batches: All of the runs.
-            by_peer: Each peer's jobs, and for the `id` of each kind its boxes with their corners.
-            is_back: Whether these are results.
+        A peer has its jobs, and for the `id` of each kind its boxes, each with its corner.
         """
         buffer, dtype = Buffer(len(by_peer)), self._exchange.dtype
         firsts = {run: at for x in batches for run, at in zip(x.runs, x.firsts, strict=True)}

@@ -19,46 +19,28 @@ class Tile(NamedTuple):
 
     The stages see a rank's part of a slab in this form, however many boxes it has. Where a flat
     slice begins or ends inside a row, the tile has zeros for the rest of that row.
-
-    Attributes:
-        spans: For each axis, the spans of the slab that it holds end to end.
-        boxes: The boxes, each with its `local` corner in the tile.
     """
 
-    spans: tuple[tuple[Span, ...], ...]
-    boxes: tuple[Box, ...]
-
-    @classmethod
-    def around(cls, boxes: Sequence[Box], ndim: int) -> "Tile":
-        """Returns the tile of these boxes."""
-        spans = tuple(_union(box.slices[axis] for box in boxes) for axis in range(ndim))
-        placed = (box._replace(local=tuple(map(_position, spans, box.start))) for box in boxes)
-        return cls(spans, tuple(placed))
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of the array."""
-        return tuple(map(extent, self.spans))
+    spans: tuple[tuple[Span, ...], ...]  # For each axis, those that it holds end to end.
+    boxes: tuple[Box, ...]  # Each has its `local` corner in the tile.
+    shape: Shape
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """The boxes that some ranks hold of a slab, whose axes are its outputs and then its inputs.
-
-    Attributes:
-        slab: The view of the slab.
-        peers: The ranks.
-        boxes: The position of each rank that holds any, with its boxes.
-    """
+    """The boxes that some ranks hold of a slab, whose axes are its outputs and then its inputs."""
 
     slab: View
     peers: Peers
-    boxes: tuple[tuple[int, tuple[Box, ...]], ...]
+    boxes: tuple[tuple[int, tuple[Box, ...]], ...]  # Each peer that holds any, with its boxes.
 
     @functools.cached_property
     def tile(self) -> Tile:
         """This rank's tile."""
-        return Tile.around(dict(self.boxes).get(self.peers.me, ()), len(self.slab.shape))
+        boxes = dict(self.boxes).get(self.peers.me, ())
+        spans = tuple(_union(x.slices[axis] for x in boxes) for axis in range(len(self.slab.shape)))
+        placed = (box._replace(local=tuple(map(_position, spans, box.start))) for box in boxes)
+        return Tile(spans, tuple(placed), tuple(map(extent, spans)))
 
     @functools.cached_property
     def cut_axes(self) -> frozenset[int]:
@@ -72,18 +54,16 @@ class Tiling:
         It leaves lines behind only if the boxes form a grid, with one for each rank.
         """
         slab, cut = self.slab, len(self.slab.outputs)
+        halves = slice(cut), slice(cut, None)
         every = [box for _, boxes in self.boxes for box in boxes]
-        sides = [
-            sorted({(box.start[side], box.shape[side]) for box in every})
-            for side in (slice(cut), slice(cut, None))
-        ]
+        sides = [sorted({(x.start[s], x.shape[s]) for x in every}) for s in halves]
         counts = len(sides[0]), len(sides[1])
         is_grid = len(every) == len(self.boxes) == len(self.peers.ranks) == counts[0] * counts[1]
         least = [is_grid * min(math.prod(shape) for _, shape in side) for side in sides]
         packing = lines.packing(slab, fraction, counts, (least[0], least[1]))
         if packing.axis is None:
             return packing, self
-        side = slice(cut) if packing.axis == lines.ROWS else slice(cut, None)
+        side = halves[packing.axis - 1]
         places = {x: i * packing.lines for i, x in enumerate(sides[packing.axis - 1])}
 
         def sent(box: Box) -> Box:
@@ -99,8 +79,7 @@ class Tiling:
 def tilings(placement: Placement, view: View) -> list[tuple[tuple[Span, ...], Tiling]]:
     """Divides the slabs that this rank's peers hold into blocks, within which they are cut alike.
 
-    Returns:
-        Each block's span on each batch axis, and its tiling.
+    Each comes with its span on every batch axis.
     """
     sides = view.outputs + view.inputs
     axes = placement.along(sides)

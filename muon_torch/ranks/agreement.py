@@ -23,49 +23,23 @@ class SyncGroup(NamedTuple):
 
 
 class Flags(NamedTuple):
-    """What the ranks have told each other at the start of a step.
+    """What the ranks have told each other at the start of a step."""
 
-    Attributes:
-        trouble: Whether some rank has an error or a change, so that all must `agree` again.
-        having: By parameter, whether any rank has a gradient.
-        unreduced: The parameters that cannot step because only some ranks have a gradient.
-        unlike: Those that cannot step because the ranks' gradients differ in type or placement.
-        failed: Whether any group, ours or not, has such a parameter.
-    """
-
-    trouble: bool
-    having: np.ndarray
-    unreduced: list[int]
-    unlike: list[int]
-    failed: bool
+    trouble: bool  # Whether some rank has an error or a change, so that all must `agree` again.
+    having: np.ndarray  # By parameter, whether any rank has a gradient.
+    unreduced: list[int]  # Those that cannot step because only some ranks have one.
+    unlike: list[int]  # Those that cannot because the ranks' differ in type or placement.
+    failed: bool  # Whether any group, ours or not, has such a parameter.
 
 
 class Gradients(NamedTuple):
-    """What one rank has found out about its gradients.
+    """What one rank has found out about the gradient of each parameter."""
 
-    Attributes:
-        rows: For each parameter: whether it has a gradient here, whether it lacks one that it
-            should have, and whether it needs one on all ranks or on none. Then its `forms`.
-        unsure: Whether each is trainable and has none here, so that only the others can tell.
-    """
-
-    rows: np.ndarray
-    unsure: np.ndarray
-
-    @property
-    def having(self) -> np.ndarray:
-        """Whether each has a gradient here."""
-        return self.rows[:, 0] > 0
-
-    @property
-    def lacking(self) -> np.ndarray:
-        """Whether each lacks one. An empty slice does not."""
-        return self.rows[:, 1] > 0
-
-    @property
-    def forms(self) -> np.ndarray:
-        """A number under 2^20 and its square, for a gradient that is unlike its parameter."""
-        return self.rows[:, 3:]
+    having: np.ndarray
+    lacking: np.ndarray  # An empty slice neither has nor lacks one.
+    fragile: np.ndarray  # Whether it needs one on all ranks or on none.
+    form: np.ndarray  # Unless it is typed and placed like its parameter, a number under 2^20.
+    unsure: np.ndarray  # Whether it is trainable and has none, so that only others can tell.
 
 
 def sync_groups(
@@ -80,9 +54,8 @@ def sync_groups(
     for ranks, grid in peers.items():
         positions = held.get(ranks, [])
         device = params[positions[0] if positions else 0][0] if params else torch.device("cpu")
-        found.append(
-            SyncGroup(grid.everyone, message_device(grid.everyone.group, device), positions)
-        )
+        device = message_device(grid.everyone.group, device)
+        found.append(SyncGroup(grid.everyone, device, positions))
     return sorted(found, key=lambda group: len(group.peers.ranks))
 
 
@@ -112,11 +85,12 @@ def all_reduce_flags(
         gradients: What it has found.
         must_read: Whether to read the answer even on an accelerator.
     """
-    having, failed = gradients.having, False
+    having, failed = gradients.having > 0, False
+    ours = np.stack([*gradients[:4], gradients.form**2], 1)
     unreduced: list[int] = []
     unlike: list[int] = []
     for peers, device, members in groups:
-        rows = np.concatenate([gradients.rows[members], [[failed, trouble, 0, 0, 0]]])
+        rows = np.concatenate([ours[members], [[failed, trouble, 0, 0, 0]]])
         message = torch.from_numpy(rows).to(device, non_blocking=True)
         dist.all_reduce(message, group=peers.group)
         must_read = must_read or trouble or failed

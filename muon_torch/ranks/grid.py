@@ -19,17 +19,11 @@ _made: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.Weak
 
 
 class Peers(NamedTuple):
-    """The ranks that differ from this one only along some axes of a grid.
+    """The ranks that differ from this one only along some axes of a grid."""
 
-    Attributes:
-        group: Their process group, or None if this rank is alone.
-        ranks: Their global ranks, in the order of the grid and of the group.
-        me: This rank's position among them.
-    """
-
-    group: Any
-    ranks: tuple[int, ...]
-    me: int
+    group: Any  # None if this rank is alone.
+    ranks: tuple[int, ...]  # Their global ranks, in the order of the grid and of the group.
+    me: int  # This rank's position among them.
 
 
 ALONE = Peers(None, (0,), 0)
@@ -76,7 +70,7 @@ class Grids(dict[tuple[Any, ...], Grid | None]):
     """
 
     def __missing__(self, factors: tuple[Any, ...]) -> Grid | None:
-        if not factors:
+        if not factors or factors[0] is None:
             return None
         *groups, last = factors
         ranks = ranks_of(last)

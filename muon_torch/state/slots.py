@@ -1,7 +1,6 @@
 """The state of one tensor that the groups hold: a parameter, or a flat slice of several."""
 
 import copy
-import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -35,27 +34,20 @@ class Slots:
 
     An array has the shape and sharding of the tensor. Neuron state is small, so every rank holds
     all of it: under flat slices, that of all their parameters end to end.
-
-    Attributes:
-        params: The parameters that the tensor has a part of.
-        held: The tensor.
-        is_flat: Whether it is a flat slice.
-        keys: The key of each slot. A flat slice keeps momentum in `exp_avg` if the types allow.
-        arrays: The shape and type under each key.
-        starts: For each parameter and each of its slots, where its entries begin in that array.
     """
 
     def __init__(self, params: Sequence[Held], options: Sequence[Options]) -> None:
-        """Takes the options of each group."""
+        """Takes the parameters that the tensor has a part of, and the options of each group."""
         source, route, group = params[0]
         self.params, self.held, self.name = params, source.held, route.param.name
         self.is_flat, self.offloads = source.slice is not None, options[group].offload_state
         wanted = [x.route.state(options[x.group]) for x in params]
         firsts = {x[slot][1] for x in wanted for slot in x.keys() & {"momentum", "adam_mu"}}
+        # A flat slice keeps momentum in `exp_avg`, if the types allow.
         self.keys = KEYS | {"momentum": "exp_avg"} if self.is_flat and len(firsts) == 1 else KEYS
         self.shape = tuple(fsdp1.sharded_shape(source) if self.is_flat else self.like.shape)
-        self.arrays: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
-        self.starts: list[dict[str, int]] = []
+        self.arrays: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}  # By key.
+        self.starts: list[dict[str, int]] = []  # By parameter and slot: where its entries begin.
         for slots in wanted:
             self.starts.append(dict.fromkeys(slots, 0))
             for slot, (shape, name) in slots.items():
@@ -70,17 +62,12 @@ class Slots:
                     self.starts[-1][slot], shape = before[0], (before[0] + math.prod(shape),)
                 self.arrays[key] = shape if slot in NEURON_SLOTS else self.shape, dtype
 
-    @functools.cached_property
+    @property
     def like(self) -> torch.Tensor:
         """A tensor that is sharded as the arrays are."""
         if self.is_flat and self.held.shape != self.shape:  # FSDP1 has gathered it.
             return self.held.new_empty(self.shape)
         return dtensor.as_sharded(self.params[0].source)
-
-    @property
-    def is_trainable(self) -> bool:
-        """Whether it needs a state now."""
-        return self.held.requires_grad or self.held.grad is not None
 
     def fill(self, state: State) -> None:
         """Adds whatever `state` lacks, and gives the rest its device and type."""

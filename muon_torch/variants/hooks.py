@@ -13,23 +13,14 @@ from muon_torch.ranks.grid import Grid
 
 
 class Context(NamedTuple):
-    """What a variant knows of the whole model.
+    """What a variant knows of the whole model."""
 
-    Attributes:
-        routes: Each parameter's route, by name.
-        members: The parameters that this call of `step` is for, by name.
-        replicas: The ranks on which plain tensors are replicas.
-        unknown_replicas: Whether other ranks might hold replicas that we were not told of.
-        qk_clip: The attention layers to clip.
-        strict: Whether a glob that matches nothing is an error.
-    """
-
-    routes: Mapping[str, Route]
-    members: Mapping[str, Member]
-    replicas: Grid | None
-    unknown_replicas: bool
+    routes: Mapping[str, Route]  # By name.
+    members: Mapping[str, Member]  # The parameters that this call of `step` is for.
+    replicas: Grid | None  # The ranks on which plain tensors are replicas.
+    unknown_replicas: bool  # Whether other ranks might hold replicas that we were not told of.
     qk_clip: Any
-    strict: bool
+    strict: bool  # Whether a glob that matches nothing is an error.
 
 
 class Hooks:

@@ -1,6 +1,7 @@
 """The stored run in torch, through the public surface alone, so that any release can run it."""
 
 import pickle
+import sys
 
 import numpy as np
 import torch
@@ -135,8 +136,18 @@ def _drop_in(run):
     )
 
 
+def _halves_with_one_name_and_one_rate(run):
+    group = {"params": [*run.model.named_parameters()], "name": "all"}
+    sys.modules.setdefault("pytorch_lightning", None)  # Only then did version 2 mark the names.
+    return muon_torch.Muon([group], torch.tensor(RATE))
+
+
 # Optimizers whose pickles name further classes.
-PICKLED = {"qk_clip": _with_qk_clip_and_an_untrained_stack, "drop_in": _drop_in}
+PICKLED = {
+    "qk_clip": _with_qk_clip_and_an_untrained_stack,
+    "drop_in": _drop_in,
+    "halves": _halves_with_one_name_and_one_rate,
+}
 
 
 def write_pickled(name, folder):

@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial
 
 from muon_core.options import DEFAULTS
-from muon_torch import Muon, devices
+from muon_torch import Muon, devices, offload, step
+from muon_torch.placement import dtensor
 from muon_torch.ranks import agreement
 from muon_torch.ranks.grid import Peers
 from tests.torch_twin.layouts import fsdp, transformer_trial
 from tests.torch_twin.ranks import run_on_ranks
-from tests.torch_twin.trial import ADAMW, Trial, assert_identical, bag, gaussian, snapshot
+from tests.torch_twin.trial import ADAMW, GAUSSIAN, Trial, assert_identical, bag, gaussian, snapshot
 
 pytestmark = pytest.mark.oldest
 
@@ -72,29 +73,106 @@ def test_skip_nonfinite_on_the_cpu_of_a_cuda_build():
     assert trial.optimizer.skipped_steps == 0
 
 
-def _communicators_in_flight():
-    trial = transformer_trial("replicate=2,shard=2", bucket_bytes=1000).run(1)
+def _communicators_in_flight(layout, options, limit):
+    trial = transformer_trial(layout, bucket_bytes=1000, **options).run(1, limit)
     flying, overlaps, used = {}, [], set()
 
     def watched(collective):
-        def start(*args, group, async_op):
+        def start(*args, group, async_op=False):
             overlaps.extend(other for other in flying.values() if other is not group)
             work, key = collective(*args, group=group, async_op=async_op), object()
-            flying[key] = group
             used.add(group)
+            if async_op:
+                flying[key] = group
             return SimpleNamespace(wait=lambda: (work.wait(), flying.pop(key, None)))
 
         return start
 
-    spies = {name: watched(getattr(dist, name)) for name in ("all_to_all_single", "broadcast")}
-    with mock.patch.multiple(dist, **spies):
-        trial.run(1)
-    assert len(used) == 2 and not overlaps and not flying
+    names = "all_to_all_single", "broadcast", "all_reduce"
+    with mock.patch.multiple(dist, **{name: watched(getattr(dist, name)) for name in names}):
+        trial.run(1, limit)
+    assert len(used) >= 2 and not overlaps and not flying
 
 
 @pytest.mark.slow
-def test_hsdp_never_has_two_communicators_in_flight():
-    run_on_ranks(_communicators_in_flight, 4)
+@pytest.mark.parametrize(
+    "layout, options, limit",
+    [
+        ("replicate=2,shard=2", {}, GAUSSIAN),
+        ("shard=2,tp=2", {"wire_dtype": "int8"}, 2e-2),
+        ("shard=2,tp=2", {"dion_fraction": 0.5, "normuon": True}, GAUSSIAN),
+    ],
+    ids=str,
+)
+def test_two_communicators_are_never_in_flight(layout, options, limit):
+    run_on_ranks(_communicators_in_flight, 4, layout, options, limit)
+
+
+def _offloaded_shards():
+    """FSDP2's `CPUOffloadPolicy` leaves the shards on the host, and the mesh on the accelerator."""
+    trial = Trial(bag(w=(6, 12), v=(12, 6)), shard=fsdp)
+    trial.assign(trial.gradients())
+    source = dtensor.source_of(trial.model.w)
+    with (
+        mock.patch.object(type(source.spec.mesh), "device_type", "cuda"),
+        mock.patch("torch.accelerator.current_device_index", return_value=3),
+    ):
+        assert source.device == torch.device("cuda", 3)
+
+    # This stand-in for an accelerator shows which messages and products are on it.
+    seen, original = [], step.orthogonalize_batches
+
+    def iterate(batches, *rest):
+        seen.extend(x.device.type for x in batches)
+        return original(batches, *rest)
+
+    def exchange(received, sent, *sizes, group, async_op):
+        seen.extend((received.device.type, sent.device.type))
+        return SimpleNamespace(wait=lambda: None)
+
+    def to(x, *args, to=torch.Tensor.to, **kwargs):
+        is_back = x.is_meta and args == (torch.device("cpu"),)
+        return torch.zeros(x.shape, dtype=x.dtype) if is_back else to(x, *args, **kwargs)
+
+    with (
+        mock.patch.object(type(source), "device", torch.device("meta")),
+        mock.patch.object(step, "orthogonalize_batches", iterate),
+        mock.patch.object(dist, "all_to_all_single", exchange),
+        mock.patch.object(torch.Tensor, "to", to),
+    ):
+        trial.optimizer.step()
+    assert seen == ["meta"] * 5
+    assert all(x.is_cpu for x in trial.optimizer.state[trial.model.w].values())
+
+
+def test_offloaded_shards_are_exchanged_and_orthogonalized_on_the_accelerator():
+    run_on_ranks(_offloaded_shards, 2)
+
+
+def test_pinning_the_state_of_qwen_2_5_7b_wastes_under_a_tenth():
+    layer = [(3584, 3584)] * 2 + [(512, 3584)] * 2 + [(18944, 3584)] * 3
+    vectors = [(3584,)] * 3 + [(512,)] * 2
+    shapes = (layer + vectors * 2) * 28 + [(152064, 3584)] * 4
+    state, blocks, empty = [torch.empty(x, device="meta") for x in shapes], [], torch.empty
+
+    def pinned(size, dtype, device, pin_memory):
+        blocks.append(2 ** (size - 1).bit_length())  # As torch's allocator rounds.
+        return empty(size, dtype=dtype, device="meta")
+
+    with mock.patch("torch.empty", pinned):
+        offload.pin(state)
+    needed = sum(x.numel() for x in state)
+    assert needed <= sum(blocks) < 1.1 * needed
+
+
+def test_pinning_keeps_each_tensor_and_its_values():
+    values = [gaussian(shape, shape) for shape in ((5, 70), (3,), (64, 9), (1, 1))]
+    values.append(values[0].bfloat16())
+    state, empty = [x.clone() for x in values], torch.empty
+    with mock.patch("torch.empty", lambda *sizes, pin_memory, **rest: empty(*sizes, **rest)):
+        offload.pin(state)
+    assert_identical(state, values)
+    assert len({x.untyped_storage().data_ptr() for x in state}) < len(state)
 
 
 def _one_ranks_gradient_changes():
@@ -161,7 +239,7 @@ def test_global_precision_settings_are_overridden_and_left_as_they_were():
 
 @pytest.mark.parametrize("has_gradient", [True, False])
 def test_a_step_reads_its_flags_only_if_a_gradient_is_missing(has_gradient):
-    ours = agreement.Gradients(np.array([[has_gradient, 0, 1, 0, 0]]), np.array([not has_gradient]))
+    ours = agreement.Gradients(*np.array([[has_gradient], [0], [1], [0], [not has_gradient]]))
     groups = [agreement.SyncGroup(Peers(None, (0, 1), 0), torch.device("meta"), [0])]
     with mock.patch.object(dist, "all_reduce") as all_reduce:
         if has_gradient:

@@ -73,6 +73,28 @@ def test_replays_follow_a_scheduler_and_new_gradients():
         trial.check_step(tolerance=5e-3, step=graph.replay)
 
 
+def test_replays_see_a_rate_that_is_assigned_between_them():
+    trial, graph = Trial(bag(w=(6, 12), bias=(6,)), capturable=True, **TRITON), Graph()
+    trial.run(1, 5e-3).assign(trial.gradients())
+    trial.check_step(tolerance=5e-3, step=graph.capture()(trial.optimizer.step))
+    for rate in 0.3, torch.tensor(0.05), 0.2:
+        for group in trial.optimizer.param_groups:
+            group["lr"], trial.oracle.learning_rate = rate, float(rate)
+        trial.check_step(tolerance=5e-3, step=graph.replay)
+
+
+def test_one_of_two_groups_that_a_graph_reads_from_one_tensor_cannot_get_another_rate():
+    model, rate = bag(w=(6, 12), v=(12, 6)), torch.tensor(0.125)
+    optimizer = Muon([{"params": [x]} for x in model.parameters()], rate, capturable=True)
+    model.w.grad, model.v.grad = torch.ones(6, 12), torch.ones(12, 6)
+    optimizer.step()
+    with capturing():
+        optimizer.step()
+    with pytest.raises(ValueError, match="several groups from one tensor"):
+        optimizer.param_groups[0]["lr"] = 0.5
+    assert rate == 0.125
+
+
 def _a_captured_mesh_step_sends_no_flags():
     trial = Trial(bag(w=(6, 12), v=(12, 6)), shard=fsdp, capturable=True).run(1)
     trial.assign(trial.gradients())

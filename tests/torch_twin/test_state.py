@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import state_dict as dcp_state
 
-from muon_torch import Matrix
+from muon_torch import Matrix, Muon
 from tests.torch_twin.layouts import transformer_trial
 from tests.torch_twin.trial import Trial, assert_identical, bag, snapshot
 
@@ -162,3 +162,28 @@ def test_a_state_without_its_momentum_is_refused():
     del state["state"][0]["momentum_buffer"]
     with pytest.raises(ValueError, match=r"(?s)hidden.*momentum"):
         trial.optimizer.load_state_dict(state)
+
+
+class Quantized(torch.Tensor):
+    """Like torchao's int8 training weights, it has only a few operations."""
+
+    @staticmethod
+    def __new__(cls, shape):
+        return torch.Tensor._make_wrapper_subclass(cls, shape)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("detach", "clone"):
+            return cls(args[0].shape)
+        if function.overloadpacket.__name__.endswith("_like"):
+            return torch.zeros(args[0].shape)
+        raise NotImplementedError(function)
+
+
+def test_weights_that_lack_an_operation_are_refused_by_name():
+    model = bag(w=(6, 12))
+    model.v = torch.nn.Parameter(Quantized((12, 6)))
+    model.w.grad, model.v.grad, before = torch.ones(6, 12), torch.ones(12, 6), model.w.clone()
+    with pytest.raises(ValueError, match=r"'v' is a Quantized.*Keep it in floating point"):
+        Muon(model).step()
+    assert torch.equal(model.w, before)

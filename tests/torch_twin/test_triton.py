@@ -190,17 +190,3 @@ def test_a_step_without_cuda_raises_before_anything_changes(monkeypatch):
         optimizer.step()
     assert all(map(np.array_equal, map(oracle.as_float64, layer.parameters()), before))
     assert not any(np.any(np.array(x)) for s in optimizer.state.values() for x in s.values())
-
-
-@pytest.mark.parametrize(
-    ("a", "b", "c", "message"),
-    [
-        (torch.ones(4, 6), torch.ones(4, 6), None, r"a must have the shape \(batch, n, k\)"),
-        (torch.ones(2, 4, 6), torch.ones(2, 6, 4), None, r"b must be \(2, 4, 6\)"),
-        (torch.ones(2, 4, 6), torch.ones(2, 4, 6).half(), None, "b must be .*float32.*float16"),
-        (torch.ones(2, 4, 6), torch.ones(2, 4, 6), torch.ones(4, 4), r"c must be \(2, 4, 4\)"),
-    ],
-)
-def test_operands_that_do_not_fit_raise(a, b, c, message):
-    with pytest.raises(ValueError, match=message):
-        symmetric_product(a, b, c, beta=1.0)

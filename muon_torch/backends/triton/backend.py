@@ -3,7 +3,7 @@
 Its tables of offsets are made once for a plan. A step only brings the tensors' addresses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,25 +34,15 @@ Operand = str | Pieces | None
 
 
 class _Launch(NamedTuple):
-    """Pieces that are alike in their shape, and in each operand's type and strides.
-
-    Attributes:
-        programs: How many tiles they have.
-        table: For each slab and operand, its tensor's position in the step and its offset.
-        sides: The rows and columns of each.
-        strides: Each operand's, and then those of the flat indices.
-        types: Each operand's.
-        is_aligned: Whether the offsets of the first three operands are multiples of 16 bytes.
-        positions: The step's tensors that those are in.
-    """
+    """Pieces that are alike in their shape, and in each operand's type and strides."""
 
     programs: int
-    table: torch.Tensor
+    table: torch.Tensor  # For each slab and operand, its tensor's position and its offset.
     sides: tuple[int, int]
-    strides: tuple[Any, ...]
-    types: tuple[Any, ...]
-    is_aligned: bool
-    positions: frozenset[int]
+    strides: list[Any]  # Each operand's, and then those of the flat indices.
+    types: list[Any]
+    is_aligned: bool  # Whether the first three operands begin at multiples of 16 bytes, if ...
+    positions: frozenset[int]  # ... these tensors of the step do.
 
 
 class Triton(Plain):
@@ -76,8 +66,7 @@ class Triton(Plain):
     def advance(self, batch: Batch, out: Pieces | None) -> None:
         """Moves the momentum, and encodes what to orthogonalize into `out`."""
         options, width = batch.options, batch.plan.kind.width
-        operands = GRAD, batch.visiting.get("momentum", "momentum"), out
-        for x, sources, tiles in _launches(batch, operands):
+        for x, sources, tiles in _launches(batch, (GRAD, "momentum", out)):
             launch.launch(
                 stages.advance,
                 x.programs,
@@ -105,18 +94,14 @@ class Triton(Plain):
             where = sum(view.split), *part
             sizes: Any = *where, eps, plan.kind.width, 1024
             launch.launch(stages.inverse_norms, count, table, buffer, inverses, boxes, *sizes)
-            in_place = slabs is not None and len(view.split) == 1
-            x = (
-                slabs
-                if in_place
-                else torch.empty(count, rows, columns, dtype=buffer.dtype, device=buffer.device)
-            )
+            x = slabs
+            if slabs is None or len(view.split) > 1:
+                x = torch.empty(count, rows, columns, dtype=buffer.dtype, device=buffer.device)
             sizes = x.stride()[:2], boxes, *largest, *where
             launch.launch(stages.normalize, programs, table, buffer, inverses, x, *sizes, **tiles)
             products = ns_plan(rows, columns, *member.products)
-            x = newton_schulz(
-                x.mT if rows > columns else x, None, member.iteration, products, _PRODUCTS
-            )
+            wide = x.mT if rows > columns else x
+            x = newton_schulz(wide, None, member.iteration, products, _PRODUCTS)
             done.append(x.mT if rows > columns else x)
         return view.join(done, torch.cat)
 
@@ -129,9 +114,7 @@ class Triton(Plain):
             super().apply(batch, update)
             return
         gains, factors = [None if x is None else batch.divide(x.float()) for x in by_rows]
-        master = batch.visiting.get(
-            "master", "master" if "master" in batch.first.positions else None
-        )
+        master = "master" if "master" in batch.first.positions else None
         on_device = isinstance(rate, torch.Tensor) and rate.device == batch.first.home
         operands = update.direction, WEIGHT, master, gains, factors
         for x, sources, tiles in _launches(batch, operands, update.at_random):
@@ -151,31 +134,25 @@ class Triton(Plain):
 
 def _launches(
     batch: Batch, operands: Sequence[Operand], counts: bool = False
-) -> list[tuple[_Launch, list[Any], dict[str, Any]]]:
-    """Returns each launch of a stage, with the tensor that each operand is found from.
+) -> Iterator[tuple[_Launch, list[Any], dict[str, Any]]]:
+    """Yields each launch of a stage, with the tensor that each operand is found from.
 
     There is one, unless the pieces differ in shape, or the gradients in type or strides.
     """
     cache, addresses = batch.plan.cache, launch.Addresses.of(batch.operands, batch.first.home)
+    operands = [batch.visiting.get(x, x) if type(x) is str else x for x in operands]
+    sources: Any = [x.tensor if type(x) is Pieces else x and addresses.table for x in operands]
     # A plan keeps every list of windows, so its `id` stands for it.
     key = *[(id(x.windows), x.tensor.dtype) if type(x) is Pieces else x for x in operands], counts
     if key not in cache:
-        cache[key] = _planned(batch, operands, counts)
-    sources = [x.tensor if type(x) is Pieces else x and addresses.table for x in operands]
-    is_aligned = not [x for x in operands[:3] if type(x) is Pieces and x.tensor.data_ptr() % 16]
-    width = batch.plan.kind.width
-    tiles = {"height": _TILE // width, "width": width, "num_warps": _WARPS}
-    return [
-        (
-            x,
-            sources,
-            tiles | {"aligned": is_aligned and x.is_aligned and not x.positions & addresses.odd},
-        )
-        for x in cache[key]
-    ]
+        cache[key] = [*_planned(batch, operands, counts)]
+    is_aligned = not [x for x in sources[:3] if x is not None and x.data_ptr() % 16]
+    for x in cache[key]:
+        aligned = is_aligned and x.is_aligned and not x.positions & addresses.odd
+        yield x, sources, _tile(batch.plan.kind.width, aligned)
 
 
-def _planned(batch: Batch, operands: Sequence[Operand], counts: bool) -> list[_Launch]:
+def _planned(batch: Batch, operands: Sequence[Operand], counts: bool) -> Iterator[_Launch]:
     """If it `counts`, each row of the table ends with the step counter and the first flat index."""
     plan, tensors = batch.plan, batch.operands.tensors
     columns: list[list[Any]] = []
@@ -191,8 +168,6 @@ def _planned(batch: Batch, operands: Sequence[Operand], counts: bool) -> list[_L
         columns.append([(at, x, None) for at, x in zip(steps, plan.indices, strict=True)])
     pieces: list[Any] = [*zip(*columns, strict=True)]
     keys = ((x[0][1].shape[1:], *((w and w.strides[1:], t) for _, w, t in x)) for x in pieces)
-
-    found, width = [], plan.kind.width
     for (sides, *layouts), same in positions_by(keys).items():
         slabs = [
             [(at, w.offset + slab * w.strides[0] if w else 0, t) for at, w, t in pieces[i]]
@@ -201,18 +176,12 @@ def _planned(batch: Batch, operands: Sequence[Operand], counts: bool) -> list[_L
         ]
         table = launch.table([n for slab in slabs for x in slab for n in x[:2]], batch.first.home)
         wide = [x for slab in slabs for x in slab[:3] if x[2]]  # The rest have one value a row.
-        found.append(
-            _Launch(
-                len(slabs) * _tiles(sides, width),
-                table,
-                sides,
-                tuple(strides for strides, _ in layouts),
-                tuple(TYPES.get(dtype) for _, dtype in layouts),
-                all(offset * dtype.itemsize % 16 == 0 for _, offset, dtype in wide),
-                frozenset(at for at, _, _ in wide),
-            )
+        yield _Launch(
+            len(slabs) * _tiles(sides, plan.kind.width),
+            *(table, sides, [x for x, _ in layouts], [TYPES.get(x) for _, x in layouts]),
+            all(offset * dtype.itemsize % 16 == 0 for _, offset, dtype in wide),
+            frozenset(at for at, _, _ in wide),
         )
-    return found
 
 
 def _shards(batch: Batch, parcels: Parcels) -> tuple[Any, ...]:
@@ -225,14 +194,17 @@ def _shards(batch: Batch, parcels: Parcels) -> tuple[Any, ...]:
     entries = [x for row in fields for x in row]
     for first in range(0, len(parcels.windows), boxes):
         windows = parcels.windows[first : first + boxes]
-        entries += (
-            x.offset + i * x.strides[0] for i in range(windows[0].shape[0]) for x in windows
-        )
+        slabs = range(windows[0].shape[0])
+        entries += (x.offset + slab * x.strides[0] for slab in slabs for x in windows)
     _, heights, lefts, widths, _ = zip(*fields, strict=True)
     largest, is_aligned = (max(heights), max(widths)), all(n % 8 == 0 for n in (*lefts, *widths))
-    tiles = {"aligned": is_aligned, "height": _TILE // width, "width": width, "num_warps": _WARPS}
     programs = batch.plan.shape[0] * boxes * _tiles(largest, width)
-    return launch.table(entries, batch.first.home), boxes, largest, programs, tiles
+    table = launch.table(entries, batch.first.home)
+    return table, boxes, largest, programs, _tile(width, is_aligned)
+
+
+def _tile(width: int, is_aligned: bool) -> dict[str, Any]:
+    return {"aligned": is_aligned, "height": _TILE // width, "width": width, "num_warps": _WARPS}
 
 
 def _tiles(sides: tuple[int, int], width: int) -> int:

@@ -48,39 +48,26 @@ def table(entries: Sequence[int], device: torch.device) -> torch.Tensor:
 
 
 class Addresses:
-    """Where the tensors of a step are. It lasts as long as the plan, and writes only what moved.
+    """A table of where a step's tensors are. It lasts as long as the plan."""
 
-    Attributes:
-        table: Their addresses, on the device.
-        odd: The positions of those that are not multiples of 16 bytes.
-    """
-
-    def __init__(self, entries: list[int], device: torch.device) -> None:
-        self.table, self._entries = table(entries, device), entries
-        self.odd = _odd(entries)
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.table = torch.empty(count + _MOST, dtype=torch.int64, device=device)
+        self.odd: set[int] = set()  # The positions of those that are no multiples of 16 bytes.
+        self._entries: list[int] = []
 
     @classmethod
     def of(cls, operands: Operands, device: torch.device) -> "Addresses":
-        """Returns those of this step."""
-        key = cls, device
-        if key not in operands.scratch:
+        """Returns those of this step, for which it writes only the parts that have changed."""
+        if (key := (cls, device)) not in operands.scratch:
+            if key not in operands.cache:
+                operands.cache[key] = cls(len(operands.tensors), device)
+            ours = operands.scratch[key] = operands.cache[key]
             entries = [*map(torch.Tensor.data_ptr, operands.tensors)]
-            if key in operands.cache:
-                operands.cache[key]._move_to(entries)
-            else:
-                operands.cache[key] = cls(entries, device)
-            operands.scratch[key] = operands.cache[key]
+            for at in range(0, len(entries), _MOST):
+                if entries[at : at + _MOST] != ours._entries[at : at + _MOST]:
+                    _fill(ours.table[at:], entries[at : at + _MOST])
+            ours._entries, ours.odd = entries, {at for at, x in enumerate(entries) if x % 16}
         return operands.scratch[key]
-
-    def _move_to(self, entries: list[int]) -> None:
-        for start in range(0, len(entries), _MOST):
-            if (part := entries[start : start + _MOST]) != self._entries[start : start + _MOST]:
-                _fill(self.table[start:], part)
-        self._entries, self.odd = entries, _odd(entries)
-
-
-def _odd(addresses: Sequence[int]) -> set[int]:
-    return {at for at, address in enumerate(addresses) if address % 16}
 
 
 def _fill(out: torch.Tensor, entries: Sequence[int]) -> None:

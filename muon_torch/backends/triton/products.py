@@ -23,16 +23,16 @@ class KernelProducts(Products):
 
     def gram(self, x: Tensor) -> Tensor:
         """Returns x x^T."""
-        return _product(x, x) if _can_read(x) else super().gram(x)
+        return symmetric_product(x, x) if _can_read(x) else super().gram(x)
 
     def symmetric(
         self, a: Any, b: Tensor, alpha: float, beta: float, exactly: bool = False
     ) -> Tensor:
         """Returns alpha a b + beta a, always symmetric to the last bit."""
         if type(a) is _Shifted:
-            return _product(a.z, b, a.z, alpha, beta, alpha * a.shift, beta * a.shift)
+            return symmetric_product(a.z, b, a.z, alpha, beta, alpha * a.shift, beta * a.shift)
         if _can_read(a):
-            return _product(a, b, a if beta else None, alpha, beta)
+            return symmetric_product(a, b, a, alpha, beta)
         return super().symmetric(a, b, alpha, beta, exactly)
 
     def add_identity(self, z: Tensor, a: float) -> Any:
@@ -55,31 +55,11 @@ class NormalizedProducts(KernelProducts):
         return x, None
 
 
-def symmetric_product(
-    a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
-) -> Tensor:
-    """Returns `alpha * a @ b.mT + beta * c`, which the caller knows to be symmetric.
-
-    The lower triangle is accumulated in float32, without TF32, rounded once and mirrored, so the
-    result is symmetric to the bit. The operands may have any strides. There is no derivative.
-
-    Args:
-        a: A tensor of shape (batch, n, k).
-        b: A tensor of the same shape, dtype and device.
-        c: A tensor of shape (batch, n, n), or None. It is not read when `beta` is zero.
-        alpha: The factor of the product.
-        beta: The factor of `c`.
-    """
-    c = c if beta != 0 else None
-    _check(a, b, c)
-    return _product(a, b, c, alpha, beta)
-
-
 def _can_read(x: Tensor) -> bool:
     return type(x) is Tensor and x.dtype in launch.TYPES
 
 
-def _product(
+def symmetric_product(
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
@@ -88,6 +68,12 @@ def _product(
     gamma: float | None = None,
     delta: float | None = None,
 ) -> Tensor:
+    """Returns `alpha a b^T + beta c + gamma b + delta I`, which the caller knows to be symmetric.
+
+    The lower triangle is accumulated in float32, without TF32, rounded once and mirrored, so the
+    result is symmetric to the bit. The batches may have any strides. A zero `beta` ignores `c`.
+    """
+    c = c if beta else None
     batch, size, inner = a.shape
     out = torch.empty(batch, size, size, dtype=a.dtype, device=a.device)
     tiles, options = _tiling(size, a.itemsize)
@@ -101,16 +87,3 @@ def _product(
 def _tiling(size: int, itemsize: int) -> tuple[int, dict[str, Any]]:
     tiling = symmetric.choose_tiling(size, itemsize)
     return symmetric.tile_count(size, tiling), tiling._asdict() | {"dense": 0, "by_columns": False}
-
-
-def _check(a: Tensor, b: Tensor, c: Tensor | None) -> None:
-    """The kernel trusts its operands with raw pointers."""
-    if a.ndim != 3:
-        raise ValueError(f"a must have the shape (batch, n, k), not {tuple(a.shape)}.")
-    result_shape = (a.shape[0], a.shape[1], a.shape[1])
-    for name, x, shape in (("b", b, tuple(a.shape)), ("c", c, result_shape)):
-        if x is not None and (tuple(x.shape), x.dtype, x.device) != (shape, a.dtype, a.device):
-            raise ValueError(
-                f"{name} must be {shape} {a.dtype} on {a.device} to go with a, "
-                f"not {tuple(x.shape)} {x.dtype} on {x.device}."
-            )
