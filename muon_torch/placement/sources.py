@@ -19,6 +19,7 @@ from muon_torch import private
 from muon_torch.placement import dtensor, fsdp1, megatron, stand_ins, zero
 from muon_torch.placement.ddp import Replicas
 from muon_torch.placement.source import UNKNOWN, Held, Shard, Slice, Source
+from muon_torch.ranks import grid
 
 Group = dict[str, Any]
 Routes = Sequence[Sequence[Route]]
@@ -224,7 +225,8 @@ def check_not_flat(name: str, tensor: torch.Tensor) -> None:
 
 
 def _check_reachable(route: Route, shard: Shard) -> None:
-    if route.rule == MUON and route.param.trainable and shard.dim == UNKNOWN:
+    is_meant = not route.automatic and shard.group is not None and grid.size(shard.group) == 1
+    if route.rule == MUON and route.param.trainable and shard.dim == UNKNOWN and not is_meant:
         raise ValueError(
             f"{route.param.name!r} is a tensor-parallel shard, and neither its layer nor its "
             "attributes say which part of its matrices it holds. Give Muon the whole model, with "

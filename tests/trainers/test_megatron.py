@@ -11,6 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
 
 from muon_parity.oracle import Rule, relative_error
 from muon_torch import Attention, Muon, QKClip, clip_grad_norm_, explain
@@ -177,6 +180,23 @@ def trains_under_zero(_):
         whole.assert_is(oracle)
 
 
+def trains_under_fsdp2(_):
+    with parallel(tp=2) as sizes:
+        (model,) = chunks = gpt(sizes, num_layers=1)
+        whole, group = Whole(chunks), trial.load_megatron().get_data_parallel_group()
+        fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
+        optimizer = Muon(model, RATE, weight_decay=DECAY, normuon=True)
+        oracle = whole.oracle(normuon=True)
+        for step in range(2):
+            oracle.step(whole.gradients(step))
+            for name, x in model.named_parameters():
+                x.grad = distribute_tensor(whole.params[name].grad, x.device_mesh, x.placements)
+            with whole.counting():
+                optimizer.step()
+        whole.params = {name: x.full_tensor() for name, x in model.named_parameters()}
+        whole.assert_is(oracle)
+
+
 def at_random(folder, seed):
     pick = random.Random(seed).choice
     tp, ep = pick([1, 2, 2, 4]), pick([1, 1, 2, 4])
@@ -334,8 +354,13 @@ def refuses_unknown_shards(_):
         (model,) = gpt(sizes, **EXPERTS)
         with mock.patch.object(experts.gg, "assert_grouped_gemm_is_available"):  # A CUDA kernel.
             model.experts = experts.GroupedMLP(4, model.config, model.pg_collection)
-        with pytest.raises(ValueError, match=r"'experts\.weight1'.*GroupedMLP"):
+        for rules in None, {"experts.*": "muon"}:
+            with pytest.raises(ValueError, match=r"'experts\.weight1'.*GroupedMLP"):
+                Muon(model, rules=rules)
+        model.experts.tp_group = model.pg_collection.ep  # One rank, so a rule can keep it whole.
+        with pytest.raises(ValueError, match="GroupedMLP"):
             Muon(model)
+        assert "experts.weight1" in Muon(model, rules=rules).param_groups[0]["param_names"]
 
         (model,) = gpt(sizes)
         model.decoder.layers[0].adapter = adapter = nn.Linear(10, 3, bias=False)
@@ -406,7 +431,7 @@ SCENARIOS = {
 }
 for plain in (
     *(splits_as_the_attention_does, is_explained, goes_on_as_the_release_did),
-    *(refuses, refuses_unknown_shards, trains_under_zero),
+    *(refuses, refuses_unknown_shards, trains_under_fsdp2, trains_under_zero),
 ):
     SCENARIOS[plain.__name__.replace("_", " ")] = plain
 
