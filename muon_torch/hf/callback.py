@@ -1,6 +1,7 @@
 """QK-Clip for stock Hugging Face models, as a `Trainer` callback."""
 
 import contextlib
+import functools
 import glob
 import warnings
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ from muon_torch.describe.attention import (
 )
 from muon_torch.hf.logits import LogitRecorder
 from muon_torch.hf.trainer import add_to_log, unwrap
+from muon_torch.placement.stand_ins import unflattened
 
 
 class QKClipCallback(TrainerCallback):
@@ -49,6 +51,7 @@ class QKClipCallback(TrainerCallback):
         self.max_logits: dict[str, Tensor] = {}
         self._unlogged: Tensor | None = None
         self._recorder: LogitRecorder | None = None
+        self._is_measured = False
         self._cleanup = contextlib.ExitStack()
 
     def on_train_begin(
@@ -58,12 +61,14 @@ class QKClipCallback(TrainerCallback):
         self._detach()  # An interrupted run never reached `on_train_end`.
         model, muon = kwargs["model"], unwrap(kwargs["optimizer"], self)
         _check_unclipped(muon)
-        layers = _read_layers(model) if self.layers is None else _match(model, self.layers)
+        whole = unflattened(model)
+        layers = _read_layers(whole) if self.layers is None else _match(whole, self.layers)
         if not layers:
             return
         muon.qk_clip = QKClip({glob.escape(n): a for n, a in layers.items()}, self.threshold)
         self._cleanup.callback(setattr, muon, "qk_clip", None)
-        self._cleanup.enter_context(muon.register_step_pre_hook(self._pass_maxima))
+        hook = functools.partial(self._pass_maxima, args)
+        self._cleanup.enter_context(muon.register_step_pre_hook(hook))
         modules = named_modules(model)
         self._recorder = LogitRecorder({n: (modules[n], a.heads) for n, a in layers.items()})
         self._cleanup.callback(self._recorder.close)
@@ -72,11 +77,13 @@ class QKClipCallback(TrainerCallback):
         """Forgets every pass before this step's micro-batches."""
         if self._recorder is not None:
             self._recorder.clear()
+        self._is_measured = False
 
     def on_pre_optimizer_step(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        """Takes the maxima over the micro-batches and ranks."""
-        if self._recorder is None:
+        """Takes the maxima over the micro-batches and ranks, once in each step."""
+        if self._recorder is None or self._is_measured:
             return
+        self._is_measured = True
         local = self._recorder.maxima(args.device)
         peaks = torch.cat(list(local.values()))
         peaks[peaks.isnan()] = torch.inf  # Back ends disagree on the maximum with a NaN.
@@ -108,9 +115,8 @@ class QKClipCallback(TrainerCallback):
         self._cleanup.close()
         self._recorder = self._unlogged = None
 
-    def _pass_maxima(
-        self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _pass_maxima(self, settings: TrainingArguments, _: Any, args: Any, kwargs: Any) -> Any:
+        self.on_pre_optimizer_step(settings)  # DeepSpeed steps before Trainer calls that.
         return args, {**kwargs, "max_logits": self.max_logits}
 
 

@@ -20,6 +20,7 @@ from tests.trainers.zero_trial import load_deepspeed
 pytestmark = pytest.mark.trainers
 
 SIZES = {"vocab_size": 51, "intermediate_size": 45, "experts_implementation": "eager"}
+THRESHOLD = 0.03  # Low enough to clip heads of a new model.
 FSDP = {"version": 1, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "sync_module_states": False}
 MODES = {
     "FSDP1": {
@@ -47,10 +48,11 @@ MODES = {
 
 
 def train(settings, folder):
-    """Returns the last weights, and the FLOPs of the last two steps. Ranks stop and resume."""
+    """Returns the last weights and log, and the FLOPs of two steps. Ranks stop and resume."""
     from accelerate import PartialState
     from accelerate.state import AcceleratorState
 
+    from muon_torch import hf
     from tests.torch_twin.hf import test_resume, tiny
 
     def make(*callbacks, **extra):
@@ -63,7 +65,8 @@ def train(settings, folder):
             test_resume.shard_on_cpu(args)
             PartialState._shared_state["device"] = torch.device("cpu")
         model = tiny.build("mixtral", **SIZES)
-        return tiny.trainer(model, args, tiny.examples(32), *callbacks)
+        callbacks += hf.QKClipCallback(THRESHOLD), hf.DiagnosticsCallback()
+        return tiny.trainer(model, args, tiny.examples(32), *callbacks, diagnostics=True)
 
     if "deepspeed" in settings:
         deepspeed = load_deepspeed()
@@ -92,7 +95,9 @@ def train(settings, folder):
         assert is_wrapped == ("fsdp" in settings)
         with FullyShardedDataParallel.summon_full_params(trainer.model):
             weights = {clean_name(name): x for name, x in tiny.weights(trainer.model).items()}
-    return weights, sum(counts[0] if checkpoint else counts[0][2:])
+    log = trainer.state.log_history[-2]
+    log = {key: x for key, x in log.items() if key.startswith(("muon/", "qk_clip/"))}
+    return weights, log, sum(counts[0] if checkpoint else counts[0][2:])
 
 
 def refuses_sections(settings, folder):
@@ -142,13 +147,15 @@ def one_device(tmp_path_factory):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_two_ranks_resume_and_match_one_device(one_device, ranks, mode):
-    (start, expected, once), found = one_device, trial.results(ranks, mode)
-    weights, _ = found[0]
+    (start, expected, logged, once), found = one_device, trial.results(ranks, mode)
+    weights, log, _ = found[0]
+    assert logged["qk_clip/clipped_heads"] > 0 and len(logged) > 2
+    assert log == pytest.approx(logged, rel=1e-4)
     assert weights.keys() == expected.keys()
     for name, weight in weights.items():
         error = relative_error(weight - start[name], expected[name] - start[name])
         assert error <= trial.LIMIT, f"{name} is off by {error:.1e}"
-    assert sum(flops for _, flops in found) == once > 0
+    assert sum(flops for *_, flops in found) == once > 0
 
 
 def test_deepspeed_sections_that_would_replace_the_optimizer_or_its_rates_are_refused(ranks):
