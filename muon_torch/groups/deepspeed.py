@@ -19,6 +19,11 @@ _PEAKS = {
     "CyclicLR": "max_lr",
 }
 
+REPLACED = (
+    "DeepSpeed has put new parameters in place of some that Muon was built on, as its AutoEP does, "
+    "and its AutoTP for a model from zero.Init. Build the model outside zero.Init, or use FSDP2."
+)
+
 
 class Caller(NamedTuple):
     """A DeepSpeed engine, and whether it is still being built."""

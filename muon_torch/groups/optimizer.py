@@ -149,6 +149,9 @@ class GroupedOptimizer(torch.optim.Optimizer):
         chosen = [*map(self._options, self.param_groups)]
         deepspeed.check(caller.engine, chosen, [*self._first_rates], bool(self._shared_rates))
         self._sources.check_reachable(self._all_routes())
+        whole = [x for x in held_by(self.param_groups) if isinstance(x, nn.Parameter)]
+        if 0 < len(self._sources.among(whole)) < len(whole):
+            raise ValueError(deepspeed.REPLACED)
         if caller.is_starting and not all(
             is_blank(peek(self.state, x)) for x in self._sources.among(self.state)
         ):

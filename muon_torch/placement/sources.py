@@ -61,6 +61,7 @@ class Sources:
         for param, route in zip(given, routes, strict=True):
             held = stand_ins.held(param)
             source = param.source if held is not param and param.source.slice else None
+            zero.check_uncut(route.param.name, vars(held))
             self._origins[id(route.param)] = _Origin(vars(held), shards.get(param), source)
             self.is_fsdp1 |= source is not None
             self.is_megatron |= param in shards

@@ -36,6 +36,15 @@ def shape(attributes: Attributes) -> tuple[int, ...]:
         return tuple(_parameter(attributes).shape if is_whole else attributes["ds_shape"])
 
 
+def check_uncut(name: str, attributes: Attributes) -> None:
+    """Raises if DeepSpeed's tensor parallelism has replaced a parameter's layer already."""
+    if attributes.get("ds_is_replaced_module"):
+        raise ValueError(
+            f"DeepSpeed's tensor parallelism has replaced the layer of {name!r}, which hides the "
+            "matrices that it may fuse. Build Muon first, and give it to deepspeed.initialize."
+        )
+
+
 def auto_shard(attributes: Attributes, shape: tuple[int, ...]) -> Shard | None:
     """Reads a parameter of a layer that DeepSpeed's own tensor parallelism has replaced."""
     if not attributes.get("ds_is_replaced_module"):

@@ -159,7 +159,11 @@ def one_device_flops(**options):
 
 
 def assert_is_oracle(weights, ranks, micro=1, clip=None, expected=(), **options):
-    """Compares how far each weight has moved in `STEPS` steps of `schedule`."""
+    """Compares how far each weight has moved in `STEPS` steps of `schedule`.
+
+    The number of `ranks` may be a list, with one for each step.
+    """
+    ranks = np.broadcast_to(ranks, STEPS)
     start = {name: x.detach().double().numpy() for name, x in net().named_parameters()}
     rules = {name: UNDECAYED for name, x in start.items() if x.ndim < 2} | EXPECTED | dict(expected)
     options.pop("rules", None)
@@ -171,7 +175,7 @@ def assert_is_oracle(weights, ranks, micro=1, clip=None, expected=(), **options)
         **oracle_options(OPTIONS | options),
     )
     for step in range(STEPS):
-        seeds = [(step, i, rank) for i in range(micro) for rank in range(ranks)]
+        seeds = [(step, i, rank) for i in range(micro) for rank in range(ranks[step])]
         grads = {
             name: sum(numbers(x.shape, name, *seed).double() for seed in seeds).numpy() / len(seeds)
             for name, x in start.items()

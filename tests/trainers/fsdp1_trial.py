@@ -14,8 +14,11 @@ from torch.distributed.fsdp import (
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from tests.trainers import flat_trial as trial
+from tests.trainers import stored
 
 KINDS = {"flat": False, "views": True}
+STORED = {f"fsdp1_{kind}": (views, {}) for kind, views in KINDS.items()}
+STORED["fsdp1_neurons"] = False, stored.NEURONS
 
 
 def wrap(views, strategy="FULL_SHARD", dtype=None, offload=False, **case):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from unittest import mock
 
@@ -22,6 +23,7 @@ from tests.trainers.zero_trial import (
     build,
     configuration,
     load_deepspeed,
+    make_universal,
     step,
     whole_weights,
 )
@@ -95,6 +97,39 @@ def resume_stored(name, folder):
     engine.load_checkpoint(stored.unpack(name, folder / str(dist.get_rank())))
     for number in range(stored.STEPS, trial.STEPS):
         step(engine, number)
+    return whole_weights(engine)
+
+
+def convert_stored(name, folder):
+    """Older checkpoints lack the `exp_avg_sq` that the converter wants, until saved again."""
+    engine, _ = build(STORED[name])
+    engine.load_checkpoint(stored.unpack(name, folder / str(dist.get_rank())))
+    engine.save_checkpoint(folder / "again")
+    make_universal(folder / "again")
+    return folder / "again"
+
+
+def resume_converted(name, converted, _):
+    engine, _ = build(STORED[name] | {"config": {"checkpoint": {"load_universal": True}}})
+    assert engine.load_checkpoint(converted)[0]
+    for number in range(stored.STEPS, trial.STEPS):
+        step(engine, number)
+    return whole_weights(engine)
+
+
+def train_natively_pinned(_):
+    """Only the extension that allocates and locks the memory is replaced."""
+    handle = mock.Mock(new_cpu_locked_tensor=lambda size, like: like.new_empty(size + 16))
+    builder = load_deepspeed().ops.op_builder.PinMemoryBuilder
+    with (
+        mock.patch.dict(os.environ, DS_PIN_MEMORY_BACKEND="native"),
+        mock.patch.object(builder, "load", lambda _: mock.Mock(pin_handle=lambda: handle)),
+    ):
+        offload = {"offload_optimizer": {"device": "cpu", "pin_memory": True}}
+        engine, optimizer = build({"stage": 2, "zero": offload})
+        assert optimizer.param_groups[0]["params"][0]._base is not None
+        for number in range(trial.STEPS):
+            step(engine, number)
     return whole_weights(engine)
 
 
@@ -236,13 +271,17 @@ def cycles_two_rates(_):
 def two_ranks(tmp_path_factory):
     scenarios = {name: functools.partial(resume_stored, name) for name in STORED}
     scenarios |= {"cycles": cycles_two_rates, "wrapping": refuses_to_be_wrapped}
+    scenarios |= {(name, "converted"): functools.partial(convert_stored, name) for name in STORED}
+    scenarios |= {"pinned": train_natively_pinned}
     return run_on_ranks(trial.run_each, 2, scenarios, tmp_path_factory.mktemp("zero"))
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def ranks(tmp_path_factory, two_ranks):
     scenarios = {name: functools.partial(train, case) for name, case in CASES.items()}
     scenarios |= {"routes": routes_as_unpartitioned, "refuses": refuses, "rates": keeps_two_rates}
+    for name in STORED:
+        scenarios[name] = functools.partial(resume_converted, name, two_ranks[0][name, "converted"])
     return run_on_ranks(trial.run_each, 3, scenarios, tmp_path_factory.mktemp("zero"), timeout=400)
 
 
@@ -264,6 +303,18 @@ def test_three_ranks_resume_and_match_the_oracle(ranks, name):
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_checkpoint_resumes(two_ranks, name):
     for weights in trial.results(two_ranks, name):
+        trial.assert_is_oracle(weights, 2, **STORED[name].get("options", {}))
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_checkpoint_becomes_universal_and_resumes_on_more_ranks(two_ranks, ranks, name):
+    trial.results(two_ranks, (name, "converted"))
+    for weights in trial.results(ranks, name):
+        trial.assert_is_oracle(weights, [2, 2, 3, 3], **STORED[name].get("options", {}))
+
+
+def test_offload_works_with_deepspeeds_own_pinned_memory(two_ranks):
+    for weights in trial.results(two_ranks, "pinned"):
         trial.assert_is_oracle(weights, 2)
 
 

@@ -20,7 +20,7 @@ from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import FROZEN, assert_identical, bag, gaussian, snapshot
 from tests.trainers import flat_trial as trial
 from tests.trainers import stored
-from tests.trainers.fsdp1_trial import KINDS, advance, load_sharded, save_sharded, wrap
+from tests.trainers.fsdp1_trial import KINDS, STORED, advance, load_sharded, save_sharded, wrap
 from tests.variant_cases import AT_RANDOM
 
 pytestmark = pytest.mark.trainers
@@ -106,10 +106,11 @@ def train(views, case, folder):
     return whole_weights(model, optimizer, options.get("master_weights")), sum(flops)
 
 
-def resume_stored(kind, folder):
-    model = wrap(KINDS[kind])
-    optimizer = trial.muon(model)
-    load_sharded(model, optimizer, stored.unpack(f"fsdp1_{kind}", folder / str(dist.get_rank())))
+def resume_stored(name, folder):
+    views, options = STORED[name]
+    model = wrap(views)
+    optimizer = trial.muon(model, **options)
+    load_sharded(model, optimizer, stored.unpack(name, folder / str(dist.get_rank())))
     advance(model, optimizer, range(stored.STEPS, trial.STEPS))
     return whole_weights(model, optimizer, from_masters=False)
 
@@ -269,7 +270,7 @@ def ranks(tmp_path_factory):
     everything |= {"state": state_is_there_from_the_start, "ignored": ignored_parameters_stay_local}
     everything |= {"loads": checks_what_it_loads, "auto": takes_triton_if_all_ranks_pass}
     everything |= {"too early": refuses_an_optimizer_from_before_the_wrapper}
-    everything |= {f"{kind}, stored": functools.partial(resume_stored, kind) for kind in KINDS}
+    everything |= {name: functools.partial(resume_stored, name) for name in STORED}
     return run_on_ranks(trial.run_each, 3, everything, tmp_path_factory.mktemp("fsdp1"))
 
 
@@ -292,10 +293,10 @@ def test_three_ranks_resume_and_match_the_oracle(ranks, kind, name):
     check(trial.results(ranks, f"{kind}, {name}"), CASES[name])
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_stored_checkpoint_resumes(ranks, kind):
-    for weights in trial.results(ranks, f"{kind}, stored"):
-        trial.assert_is_oracle(weights, 3)
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_checkpoint_resumes(ranks, name):
+    for weights in trial.results(ranks, name):
+        trial.assert_is_oracle(weights, 3, **STORED[name][1])
 
 
 def test_hybrid_sharding_divides_the_matrices_among_all_ranks(tmp_path):

@@ -24,11 +24,11 @@ def write_zero(folder):
 
 def write_fsdp1(folder):
     os.chdir(folder)
-    for kind, views in fsdp1_trial.KINDS.items():
+    for name, (views, options) in fsdp1_trial.STORED.items():
         model = fsdp1_trial.wrap(views)
-        optimizer = flat_trial.muon(model)
+        optimizer = flat_trial.muon(model, **options)
         fsdp1_trial.advance(model, optimizer, range(stored.STEPS))
-        fsdp1_trial.save_sharded(model, optimizer, f"fsdp1_{kind}")
+        fsdp1_trial.save_sharded(model, optimizer, name)
 
 
 def write_keras(folder):

@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 
 from tests.trainers import flat_trial as trial
+from tests.trainers import stored
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
 NO_COPIES = {
     "bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
 }
 STORED = {"zero2": {"stage": 2}, "zero3": {"stage": 3, "dtype": "bf16"}}
+STORED["zero2_neurons"] = {"stage": 2, "options": stored.NEURONS}
 
 
 @functools.cache
@@ -24,6 +26,10 @@ def load_deepspeed():
     """Imports it for CPU ranks that have their process group already, with nothing to compile."""
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
+
+    # Its own Muon is never run here, and would have each rank spend seconds importing Inductor.
+    with mock.patch.object(torch, "compile", lambda f=None, **_: f or (lambda g: g)):
+        import deepspeed.runtime.zero.muon.original_muon
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
