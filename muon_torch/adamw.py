@@ -1,7 +1,6 @@
 """The AdamW half, on torch's fused kernel wherever that can run."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,9 +10,7 @@ from muon_torch import private
 from muon_torch.batch import Batch, copy
 from muon_torch.ops import store_at_random
 from muon_torch.plan.chunks import Fused
-from muon_torch.plan.member import GRAD, STEP, WEIGHT
-
-Tensors = list[torch.Tensor]
+from muon_torch.plan.member import GRAD
 
 _MOMENTS = "adam_mu", "adam_nu"
 
@@ -21,14 +18,11 @@ _MOMENTS = "adam_mu", "adam_nu"
 def fused_step(batch: Batch, fused: Fused) -> None:
     """Updates the moments and the weights of chunks that have the rate and decay of `batch`."""
     tensors = batch.operands.tensors
-    weights, grads, mus, nus, steps = (
-        [
-            tensors[at] if window is None else window.of(tensors[at])
-            for at, window in fused.places[slot]
-        ]
-        for slot in (WEIGHT, GRAD, *_MOMENTS, STEP)
-    )
-    _kernel(weights, grads, mus, nus, steps, batch.options, batch.rate, batch.decay)
+    arrays = [
+        [tensors[at] if window is None else window.of(tensors[at]) for at, window in places]
+        for places in fused.places
+    ]
+    _kernel(arrays, batch.options, batch.rate, batch.decay)
 
 
 def direction(batch: Batch) -> torch.Tensor:
@@ -37,7 +31,7 @@ def direction(batch: Batch) -> torch.Tensor:
     grads, *wide = ([x.to(dtype) for x in batch.pieces(slot)] for slot in (GRAD, *_MOMENTS))
     x = batch.blank().zero_()
     # A step from zero at rate -1 leaves just that.
-    _kernel([x], grads, wide[0], wide[1], batch.counters(), batch.options, rate=-1.0, decay=0.0)
+    _kernel([[x], grads, *wide, batch.counters()], batch.options, rate=-1.0, decay=0.0)
     for slot, moments in zip(_MOMENTS, wide, strict=True):
         (stored,) = batch.pieces(slot)
         if stored.dtype == torch.bfloat16:  # To the nearest, a decay by 0.999 would never show.
@@ -47,17 +41,9 @@ def direction(batch: Batch) -> torch.Tensor:
     return x
 
 
-def _kernel(
-    weights: Tensors,
-    grads: Tensors,
-    mus: Tensors,
-    nus: Tensors,
-    steps: Sequence[torch.Tensor],
-    options: Options,
-    rate: Any,
-    decay: float,
-) -> None:
-    """The steps have been counted."""
+def _kernel(arrays: list[list[torch.Tensor]], options: Options, rate: Any, decay: float) -> None:
+    """Takes the weights, gradients, both moments and steps. The steps have been counted."""
+    weights, grads, mus, nus, steps = arrays
     b1, b2, first = options.adam_b1, options.adam_b2, weights[0]
     if torch.is_tensor(rate):
         rate = rate.reshape(()) if rate.is_cpu else rate.reshape(()).to(first.device, torch.float32)
@@ -69,7 +55,7 @@ def _kernel(
         private.fused_adamw_(*tensors, lr=rate, amsgrad=False, maximize=False, **numbers)
         return
     # Torch's other paths either read the step counter on the host or refuse some devices.
-    for w, grad, mu, nu, counter in zip(weights, grads, mus, nus, steps, strict=True):
+    for w, grad, mu, nu, counter in zip(*arrays, strict=True):
         step = counter.to(mu.dtype)
         mu.lerp_(grad, 1 - b1)
         nu.mul_(b2).addcmul_(grad, grad, value=1 - b2)

@@ -83,11 +83,8 @@ def explain(
         entries |= {x: Entry(r, DEFAULTS, None, 0.0, _sharding(x)) for x, r in group.routes.items()}
         for half, routes in halves.split(group, optimizer.defaults, router.no_decay is not None):
             chosen = options_of(half)
-            has_rate = (options | group.given).keys() & {
-                "lr",
-                *["adam_lr"] * (not half["use_muon"]),
-            }
-            rate = float(half["lr"]) if has_rate else None
+            keys = {"lr"} if half["use_muon"] else {"lr", "adam_lr"}
+            rate = float(half["lr"]) if keys & {*options, *group.given} else None
             for x, route in zip(half["params"], routes, strict=True):
                 entries[x] = Entry(route, chosen, rate, chosen.weight_decay, _sharding(x))
     devices = (stand_ins.held(x).device for x in entries)

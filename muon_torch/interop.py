@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors
@@ -16,8 +16,8 @@ from muon_core.interop.file import Path, Reader, Writer
 from muon_core.interop.name_map import Names
 from muon_core.interop.record import TORCH, WEIGHT, Record, Run
 from muon_core.interop.transfer import Transfer
-from muon_core.options import DEFAULTS, Options, dtype_name
-from muon_core.routing import FROZEN, Route
+from muon_core.options import DEFAULTS, dtype_name
+from muon_core.routing import FROZEN
 from muon_torch import private
 from muon_torch.optimizer import Muon
 from muon_torch.placement import dtensor, sources
@@ -30,19 +30,6 @@ from muon_torch.state.slots import KEYS, Slots, State
 __all__ = ["load", "save"]
 
 _T = TypeVar("_T")
-
-
-class _Held(NamedTuple):
-    """A parameter that the optimizer holds, frozen or not."""
-
-    param: torch.Tensor
-    route: Route
-    options: Options
-
-    @property
-    def slots(self) -> Slots:
-        """What its state consists of."""
-        return Slots([Held(dtensor.source_of(self.param), self.route, 0)], [self.options])
 
 
 @torch.no_grad()
@@ -66,14 +53,14 @@ def save(path: Path, optimizer: Muon, *, names: Names | None = None) -> None:
     grids = grid.Grids()
     groups = _sync_groups(optimizer, grids, None)
 
-    def prepare() -> tuple[tuple[dict[str, _Held], Writer], list[str]]:
+    def prepare() -> tuple[tuple[dict[str, Slots], Writer], list[str]]:
         held = _holdings(optimizer, saving=True)
         run = _describe(optimizer, held)
         lines = [f"{r.name!r} at step {r.step} with {dict(r.tensors)}" for r in run.records]
         return (held, Writer(run, names)), lines
 
     def fetch(name: str, slot: str) -> np.ndarray:
-        tensor = _current(held[name], peek(optimizer.state, held[name].param), slot)
+        tensor = _current(held[name], peek(optimizer.state, held[name].held), slot)
         return _as_bytes(_gathered(tensor, grids)).cpu().numpy()
 
     held, writer = _agreed(groups, prepare)
@@ -102,23 +89,23 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
     _check_optimizer(optimizer)
     groups = _sync_groups(optimizer, grid.Grids(), optimizer._engine.replicas.stepping().group)
 
-    def prepare() -> tuple[tuple[dict[str, _Held], Transfer], list[str]]:
+    def prepare() -> tuple[tuple[dict[str, Slots], Transfer], list[str]]:
         held = _holdings(optimizer, saving=False)
         reader = Reader(path, functools.partial(safetensors.safe_open, framework="pt"), _widen)
         transfer = Transfer(reader, _describe(optimizer, held), names)
         return (held, transfer), [f"a file at step {transfer.saved.step}"]
 
     def restore(name: str, slot: str) -> None:
-        param, whole = held[name].param, torch.from_numpy(transfer.read(name, slot))
+        param, whole = held[name].held, torch.from_numpy(transfer.read(name, slot))
         if slot == WEIGHT:
             param.copy_(dtensor.like(whole, param, param.dtype, name))
         else:
             saved = {KEYS[slot]: whole, "step": transfer.step(name)}
-            optimizer.state.setdefault(param, {}).update(held[name].slots.placed(saved))
+            optimizer.state.setdefault(param, {}).update(held[name].placed(saved))
 
     held, transfer = _agreed(groups, prepare)
     for name in held:
-        optimizer.state.pop(held[name].param, None)
+        optimizer.state.pop(held[name].held, None)
         for slot in transfer.slots(name):
             restore(name, slot)
     for group in optimizer.param_groups:
@@ -156,23 +143,22 @@ def _agreed(groups: list[agreement.SyncGroup], prepare: Callable[[], tuple[_T, l
     return made
 
 
-def _holdings(optimizer: Muon, saving: bool) -> dict[str, _Held]:
+def _holdings(optimizer: Muon, saving: bool) -> dict[str, Slots]:
     """Returns every parameter by name, after checking that its values are within reach."""
-    options = [optimizer._options(group) for group in optimizer.param_groups]
-    members = optimizer._sources.find(optimizer.param_groups, optimizer._routes, Replicas())
-    shards = {x.source.held for x in members if x.source.shard.dim is not None}
-    found = [_Held(source.held, route, options[group]) for source, route, group in members]
+    found = optimizer._sources.find(optimizer.param_groups, optimizer._routes, Replicas())
+    options = [*map(optimizer._options, optimizer.param_groups), DEFAULTS]
     for param, route in optimizer._frozen.items():
         now = dataclasses.replace(route.param, dtype=dtype_name(param.dtype))
-        found.append(_Held(param, dataclasses.replace(route, param=now), DEFAULTS))
+        found.append(Held(dtensor.source_of(param), dataclasses.replace(route, param=now), -1))
 
-    held: dict[str, _Held] = {}
-    for param, route, chosen in found:
+    held: dict[str, Slots] = {}
+    for source, route, group in found:
+        param = source.held
         name, stored = route.param.name, peek(optimizer.state, param)
         sources.check_not_flat(name, param)
-        (source := dtensor.source_of(param)).check(name)
+        source.check(name)
         is_hidden = source.spec and not private.spec(param)  # DDP has made it a plain tensor.
-        if is_hidden or param in shards or private.is_local_expert(vars(param)):
+        if is_hidden or source.shard.dim is not None or private.is_local_expert(vars(param)):
             raise ValueError(
                 f"{name!r} is a tensor-parallel shard or an expert in a plain tensor, and an "
                 "interop file holds whole parameters. Use DTensors, with FSDP2 in place of DDP."
@@ -184,34 +170,31 @@ def _holdings(optimizer: Muon, saving: bool) -> dict[str, _Held]:
                 f"{name!r} has no dense values on this rank. Materialize the model, and give each "
                 "pipeline stage an optimizer and a file of its own."
             )
-        if saving and (problems := _Held(param, route, chosen).slots.problems(stored)):
+        if saving and (problems := Slots([Held(source, route, group)], options).problems(stored)):
             raise state_misfit(problems)
         if saving and not (route.param.trainable or stored.get("step", 0)):
             route = dataclasses.replace(route, rule=FROZEN)
-        held[name] = _Held(param, route, chosen)
+        held[name] = Slots([Held(source, route, group)], options)
     return held
 
 
-def _describe(optimizer: Muon, held: dict[str, _Held]) -> Run:
+def _describe(optimizer: Muon, held: dict[str, Slots]) -> Run:
     records = []
-    for param, route, options in held.values():
-        step = int(peek(optimizer.state, param).get("step", 0))
-        decays = options.weight_decay > 0  # AdamW's group has its own under this name too.
-        records.append(Record.of(route, optimizer._router, options, step, decays))
+    for x in held.values():
+        step = int(peek(optimizer.state, x.held).get("step", 0))
+        decays = x.options.weight_decay > 0  # AdamW's group has its own under this name too.
+        records.append(Record.of(x.params[0].route, optimizer._router, x.options, step, decays))
     step = max((record.step for record in records), default=0)
     return Run(TORCH, tuple(records), optimizer.skipped_steps, step)
 
 
-def _current(held: _Held, stored: State, slot: str) -> torch.Tensor:
+def _current(slots: Slots, stored: State, slot: str) -> torch.Tensor:
     """Returns a tensor as the next step would see it, whether or not there has been a step."""
     if slot == WEIGHT:
-        return held.param.detach()
-    filled = dict(stored)
-    held.slots.fill(filled)
-    tensor = filled[KEYS[slot]].to(held.param.device)
-    if slot == "master":
-        return tensor.where(tensor.to(held.param.dtype) == held.param, held.param.to(tensor.dtype))
-    return tensor
+        return slots.held.detach()
+    slots.fill(filled := dict(stored))
+    x, param = filled[KEYS[slot]].to(slots.held.device), slots.held
+    return x.where(x.to(param.dtype) == param, param.to(x.dtype)) if slot == "master" else x
 
 
 def _gathered(tensor: torch.Tensor, grids: grid.Grids) -> torch.Tensor:

@@ -166,10 +166,8 @@ class Muon(StoredOptimizer):
         offload_state: bool = DEFAULTS.offload_state,
         diagnostics: bool = DEFAULTS.diagnostics,
     ) -> None:
-        arguments = locals()
-        defaults = options.plain(
-            {name: arguments[name] for name in ("lr", "adam_lr", *OPTION_NAMES)}
-        )
+        given = locals()
+        defaults = options.plain({name: given[name] for name in ("lr", "adam_lr", *OPTION_NAMES)})
         options.options(defaults).variants(ns_kernel, qk_clip)  # Raises if they do not combine.
         check_flag("capturable", capturable)
         if capturable:
@@ -183,9 +181,8 @@ class Muon(StoredOptimizer):
         self._frozen: dict[torch.Tensor, Route] = {}
 
         routing.check_dealt(callers.groups_being_dealt())
-        routed = routing.route(
-            stand_ins.unflattened_groups(routing.as_groups(params)), self._router
-        )
+        groups = stand_ins.unflattened_groups(routing.as_groups(params))
+        routed = routing.route(groups, self._router)
         routes = [route for group in routed for route in group.routes.values()]
         self._router.check_globs(routing.spellings(route.param for route in routes))
         if qk_clip is not None:
@@ -272,17 +269,11 @@ class Muon(StoredOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         """Returns plain data. A process group cannot be stored, so a loaded copy works alone."""
         self._catch_up()
-        fields = super().__getstate__()
-        names = [group.get("name") for group in self.param_groups]
-        halves = {i: name.rule for i, name in enumerate(names) if isinstance(name, HalfName)}
-        fields["param_groups"] = [
-            {**group, "name": str(group["name"])} if index in halves else group
-            for index, group in enumerate(self.param_groups)
-        ]
-        return fields | {
+        names = enumerate(group.get("name") for group in self.param_groups)
+        return super().__getstate__() | {
             "version": record.VERSION,
             "kept": pickling.to_plain({name: getattr(self, name) for name in self._KEPT}),
-            "half_names": halves,
+            "half_names": {i: name.rule for i, name in names if isinstance(name, HalfName)},
             "shared_rates": [*map(vars, self._shared_rates)],
         }
 

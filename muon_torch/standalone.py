@@ -18,16 +18,9 @@ def orthogonalize(x: torch.Tensor, eps: float, iteration: Iteration, is_auto: bo
     """Orthogonalizes (count, n, m) matrices. `is_auto` takes Triton if it passes its check."""
     if not (torch.compiler.is_compiling() or (is_auto and _is_candidate(x, iteration))):
         return _run(x, eps, iteration)
-    return _as_one_operator(
-        x,
-        eps,
-        [value for row in iteration.rows for value in row],
-        iteration.dtype,
-        iteration.method,
-        iteration.preconditioning,
-        iteration.backend.name,
-        is_auto,
-    )
+    coefficients = [value for row in iteration.rows for value in row]
+    words = iteration.dtype, iteration.method, iteration.preconditioning, iteration.backend.name
+    return _as_one_operator(x, eps, coefficients, *words, is_auto)
 
 
 def _run(x: torch.Tensor, eps: float, iteration: Iteration) -> torch.Tensor:

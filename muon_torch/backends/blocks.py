@@ -18,14 +18,10 @@ class Blocks:
 
     On a CPU it keeps its buffers and their views for as long as the batches are alike, since making
     them afresh would cost a sixth of the time.
-
-    Attributes:
-        edges: Where the blocks of the next products begin and end, from 0 to n.
     """
 
     def __init__(self) -> None:
-        """Holds no memory until it is used."""
-        self.edges: tuple[int, ...] = ()
+        self.edges: tuple[int, ...] = ()  # Where the blocks of the next products begin and end.
         self._kind: Hashable = None
         self._kept: _Workspace | None = None
 
@@ -139,16 +135,9 @@ class _Views:
 
 
 class _Panel(NamedTuple):
-    """A buffer for one product, apart from its destination: a CPU batches only contiguous results.
+    """A buffer for one product, apart from its place: a CPU batches only contiguous results."""
 
-    Attributes:
-        row: The memory as a block row that ends at the diagonal.
-        column: The memory as a block column that ends at the diagonal.
-        mirrored: The transpose of the column's blocks above the diagonal.
-        diagonal: The column's last block.
-    """
-
-    row: torch.Tensor
-    column: torch.Tensor
-    mirrored: torch.Tensor
-    diagonal: torch.Tensor
+    row: torch.Tensor  # The memory as a block row that ends at the diagonal.
+    column: torch.Tensor  # The same as a block column.
+    mirrored: torch.Tensor  # The transpose of the column's blocks above the diagonal.
+    diagonal: torch.Tensor  # The column's last block.

@@ -45,12 +45,8 @@ def _in_chunks(
     blocks.edges = plan.edges
     ops = backends.of(iteration.backend).products(blocks)
     dtype = torch.float64 if plan.dtype == "float64" else batch.dtype
-    return _concatenate(
-        [
-            newton_schulz(chunk.to(dtype), eps, iteration, plan, ops).to(batch.dtype)
-            for chunk in batch.split(plan.chunk)
-        ]
-    )
+    done = (newton_schulz(x.to(dtype), eps, iteration, plan, ops) for x in batch.split(plan.chunk))
+    return _concatenate([x.to(batch.dtype) for x in done])
 
 
 def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:

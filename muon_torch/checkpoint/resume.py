@@ -56,10 +56,8 @@ def packed(group: Group, routes: Sequence[Route], entries: Mapping[Any, Any]) ->
 def check_form(saved: Any) -> None:
     """Raises unless this is an optimizer's `state_dict`."""
     groups = saved.get("param_groups") if isinstance(saved, Mapping) else None
-    has_groups = isinstance(groups, Sequence) and all(
-        isinstance(group, Mapping) and "params" in group for group in groups
-    )
-    if not (has_groups and isinstance(saved.get("state"), Mapping)):
+    is_whole = isinstance(groups, Sequence) and isinstance(saved.get("state"), Mapping)
+    if not (is_whole and all(isinstance(x, Mapping) and "params" in x for x in groups or ())):
         found = f"the keys {[*saved][:5]}" if isinstance(saved, Mapping) else type(saved).__name__
         raise ValueError(
             f"load_state_dict needs a dict with 'state' and 'param_groups', and got {found}. Give "
@@ -72,10 +70,8 @@ def resumed(
 ) -> Resumed:
     """Returns the saved run, or raises if it has other groups or a keyword contradicts it."""
     if problems := _group_problems(saved, groups):
-        problems.append(
-            "if it was routed otherwise, pass rules=saved_rules(checkpoint, your rules)"
-        )
-        raise state_misfit(problems)
+        hint = "if it was routed otherwise, pass rules=saved_rules(checkpoint, your rules)"
+        raise state_misfit([*problems, hint])
     if not all(record.KEY in group for group in groups) or len(saved) != len(routed):
         return Resumed([*saved], routed, [() for routes in routed for _ in routes])
     if all(isinstance(group.get(record.KEY), str) for group in saved):
@@ -168,9 +164,7 @@ def merged(saved: Group, ours: Group) -> Group:
     return ours | saved | kept
 
 
-def _group_problems(
-    saved: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]]
-) -> list[str]:
+def _group_problems(saved: Sequence[Group], groups: Sequence[Group]) -> list[str]:
     """Lists how saved groups differ from ours in their parameters and rules."""
     if len(saved) != len(groups):
         return [f"it has {len(saved)} groups, not {len(groups)}"]

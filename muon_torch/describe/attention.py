@@ -1,8 +1,7 @@
 """Reads the attention layers of `transformers` models: which rows belong to which head."""
 
-import dataclasses
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -39,19 +38,12 @@ _HEAD_DIM = ("head_dim", "attention_head_size", "head_size", "key_value_proj_dim
 _QK_NORM = re.compile(r"(q|k|qk|query|key)_(?!a_)\w*(norm|ln)|(norm|ln)_(q|k)")
 
 
-@dataclasses.dataclass(frozen=True)
-class Projections:
-    """How one attention layer arranges its projections.
+class Projections(NamedTuple):
+    """How one attention layer arranges its projections."""
 
-    Attributes:
-        clip: The layer as QK-Clip describes it, or None if it cannot.
-        parts: The split of each fused projection into its query, key and value.
-        heads: The split of each projection into single heads.
-    """
-
-    clip: Attention | None
-    parts: dict[str, Matrix]
-    heads: dict[str, Matrix]
+    clip: Attention | None  # The layer as QK-Clip describes it, if it can.
+    parts: dict[str, Matrix]  # The split of each fused projection into its query, key and value.
+    heads: dict[str, Matrix]  # The split of each projection into single heads.
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -43,10 +43,8 @@ def describe(source: Any, first: int = 0) -> dict[torch.Tensor, Param]:
             aliases = (*tied.aliases, name)
             described[tensor] = dataclasses.replace(tied, role=tied.role or role, aliases=aliases)
         else:
-            dtype, trainable = dtype_name(tensor.dtype), tensor.requires_grad
-            described[tensor] = Param(
-                name, shapes[name], dtype, layout, layer, role, trainable=trainable
-            )
+            fields = name, shapes[name], dtype_name(tensor.dtype), layout, layer, role
+            described[tensor] = Param(*fields, trainable=tensor.requires_grad)
     return described
 
 

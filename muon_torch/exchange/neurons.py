@@ -25,12 +25,11 @@ def share(members: Sequence[Member], tensors: Sequence[torch.Tensor], ordering: 
         flat = stored[same[0]].new_zeros(sum(sizes := [stored[i].numel() for i in same]))
         for i, ours in zip(same, flat.split(sizes), strict=True):
             member, slot = held[i]
-            axes = () if slot == STEP else range(len(member.view.shape))
+            batch = () if slot == STEP else member.view.batch
             for box in member.placement.ours:
-                slabs = tuple(
-                    box.slices[a] if a in member.view.batch else slice(None) for a in axes
-                )
-                ours.view_as(stored[i])[slabs] = stored[i][slabs]
+                slabs = [x if a in batch else slice(None) for a, x in enumerate(box.slices)]
+                where = tuple(slabs[: stored[i].ndim])
+                ours.view_as(stored[i])[where] = stored[i][where]
         # The largest byte is the holder's own, and unlike a sum it suits several holders.
         whole = ordering.all_reduce(flat.view(torch.uint8), group, dist.ReduceOp.MAX)
         for i, x in zip(same, whole.view(flat.dtype).split(sizes), strict=True):

@@ -31,10 +31,8 @@ def write(
     elif parcels.format is Format.SCALED and parcels.each:
         x = x.float()
         peak = torch.linalg.vector_norm(x, math.inf, batch.view.inputs, keepdim=True)
-        exponents = ((peak.view(torch.int32) >> MANTISSA_BITS) - FLOAT16_TOP).clamp_(
-            *EXPONENT_RANGE
-        )
-        stacked = x.div_(_power(exponents)), exponents
+        exponents = (peak.view(torch.int32) >> MANTISSA_BITS) - FLOAT16_TOP
+        stacked = x.div_(_power(exponents.clamp_(*EXPONENT_RANGE))), exponents
     if parcels.each:
         views = parcels.views(buffer, *stacked)
         for sources, places in zip(views[: len(stacked)], views[len(stacked) :], strict=True):

@@ -1,6 +1,6 @@
 """Splits a group that has both rules in two, so that each has a rate for schedulers to move."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any
 
 from muon_core.routing import ADAMW, FROZEN, MUON, Route
@@ -24,9 +24,7 @@ def split(
         # With no matrix in the group, the plain words can only be meant for AdamW.
         given = {f"adam_{k}": given[k] for k in ("lr", "weight_decay", "eps") if k in given} | given
         if "weight_decay" in given and not own_no_decay and given.get("no_decay") is None:
-            halves[ADAMW] = {
-                t: dataclasses.replace(r, decay=True) for t, r in halves[ADAMW].items()
-            }
+            halves[ADAMW] = {t: replace(r, decay=True) for t, r in halves[ADAMW].items()}
     elif "weight_decay" in given and not defaults["adam_weight_decay"] and _is_a_trainers(routed):
         given = {"adam_weight_decay": given["weight_decay"]} | given  # As for any optimizer.
 
@@ -64,7 +62,7 @@ def joined(
         return halves
     live = {x: r for x, r in routed.routes.items() if r.rule != FROZEN}
     decays = {MUON: True, ADAMW: adamw["weight_decay"] > 0 or not muon["weight_decay"]}
-    routes = [dataclasses.replace(r, decay=r.decay and decays[r.rule]) for r in live.values()]
+    routes = [replace(r, decay=r.decay and decays[r.rule]) for r in live.values()]
     own = {"params": [*live], "param_names": [r.param.name for r in routes], "use_muon": None}
     name = {"name": routed.given["name"]} if "name" in routed.given else {}
     return [(muon | own | name, routes)]

@@ -13,14 +13,10 @@ class ParamGroup(dict[str, Any]):
 
     Checkpoint code asks a file for every key that a group holds, and older files lack this one.
     In AdamW's group, "eps" and "adam_eps" are one option.
-
-    Attributes:
-        capturable: That answer.
-        watcher: The optimizer's method that sees each new "lr" or "params" first.
     """
 
     capturable = False
-    watcher: weakref.WeakMethod | None = None
+    watcher: weakref.WeakMethod | None = None  # The optimizer sees each new "lr" or "params" first.
 
     def __missing__(self, key: str) -> bool:
         if key != "capturable":

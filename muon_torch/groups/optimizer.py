@@ -75,13 +75,9 @@ class GroupedOptimizer(torch.optim.Optimizer):
         return routed
 
     def _add_routed(self, routed: routing.Routed, is_later: bool) -> None:
-        split = functools.partial(
-            halves.split,
-            defaults=self.defaults,
-            own_no_decay=self._router.no_decay is not None,
-            ungrouped=dict(self._ungrouped),
-        )
-        made = halves.joined(routed, split(routed)) if is_later else split(routed)
+        own_no_decay = self._router.no_decay is not None
+        made = halves.split(routed, self.defaults, own_no_decay, dict(self._ungrouped))
+        made = halves.joined(routed, made) if is_later else made
         self._sample.add(route.param for route in routed.routes.values())
         self._watch.add(routed.given["params"], {x: r.param.name for x, r in routed.routes.items()})
         self._only_ours = None
@@ -152,9 +148,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
         whole = [x for x in held_by(self.param_groups) if isinstance(x, nn.Parameter)]
         if 0 < len(self._sources.among(whole)) < len(whole):
             raise ValueError(deepspeed.REPLACED)
-        if caller.is_starting and not all(
-            is_blank(peek(self.state, x)) for x in self._sources.among(self.state)
-        ):
+        states = (peek(self.state, x) for x in self._sources.among(self.state))
+        if caller.is_starting and not all(map(is_blank, states)):
             raise ValueError(
                 "The optimizer had state before DeepSpeed replaced its parameters, which would be "
                 "lost. Give DeepSpeed a new optimizer, and resume with engine.load_checkpoint."
@@ -164,9 +159,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def _follow_frozen(self) -> None:
         """Replaces the frozen tensors once a wrapper has replaced those in the groups."""
-        first = next(
-            (param for group in vars(self)["param_groups"] for param in group["params"]), None
-        )
+        first = next((x for group in vars(self)["param_groups"] for x in group["params"]), None)
         before, self._first_param = self._first_param, first
         model = self._model() if self._model else None
         if self._frozen and first is not before and model is not None:

@@ -36,9 +36,7 @@ class Watch:
             return  # Finding the models takes too long to repeat whenever a layer goes unused.
         now = {param for model in models or owners.modules() for param in model.parameters()}
         gone = [x for x in idle if x not in now]
-        others: list[torch.Tensor] = [
-            x for x in now.difference(params, frozen) if x.grad is not None
-        ]
+        others: Any = [x for x in now.difference(params, frozen) if x.grad is not None]
         if gone and others:
             others = owners.in_no_optimizer(others)
             shapes, is_flat = {x.shape for x in others}, any(map(private.is_flat, others))

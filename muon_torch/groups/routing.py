@@ -86,9 +86,7 @@ def route(
         described.append(_describe(group, count, shards))
         count += len(described[-1])
     # Only its layer tells what one of Megatron's parameters is.
-    unread = [
-        x for params in described for x in params if x not in shards and megatron.is_marked(x)
-    ]
+    unread = [x for some in described for x in some if x not in shards and megatron.is_marked(x)]
     if look_up or unread or any(map(_needs_names, given, described, [router] * len(given))):
         described, others = _looked_up(described, unread, shards, is_first=not first)
         known = others or known
@@ -203,9 +201,8 @@ def _looked_up(
     bare = [*dict.fromkeys((*bare, *unread))]
     found: dict[torch.Tensor, Param] = {}
     # A lone vector, as in a step inside the backward pass, is not worth the search.
-    for model in (
-        owners.models(bare, is_first) if len(bare) > 1 or any(x.ndim > 1 for x in bare) else ()
-    ):
+    is_worth_it = len(bare) > 1 or any(x.ndim > 1 for x in bare)
+    for model in owners.models(bare, is_first) if is_worth_it else ():
         if not found.keys() >= set(bare):
             found = _describe({"params": model}, 0, shards) | found
 
@@ -226,9 +223,8 @@ def _own_router(group: Group, shared: Router, params: Iterable[Param]) -> Router
     """Puts a group's own rules before the optimizer's."""
     if not group.keys() & set(ROUTING_KEYS):
         return shared
-    own = Router.of(
-        group.get("rules"), group.get("no_decay"), group.get("strict_rules", shared.strict)
-    )
+    strict = group.get("strict_rules", shared.strict)
+    own = Router.of(group.get("rules"), group.get("no_decay"), strict)
     own.check_globs(spellings(params))
     return dataclasses.replace(own, outer=shared)
 

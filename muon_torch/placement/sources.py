@@ -171,9 +171,8 @@ class Sources:
         for index, group in enumerate(groups):
             # ZeRO-1 and ZeRO-2 hide the other groups in a step, so only its names tell this one.
             names = group.get("param_names")
-            alike = (
-                [every] if is_third else [x for x in routes if [r.param.name for r in x] == names]
-            )
+            named = [x for x in routes if [route.param.name for route in x] == names]
+            alike = [every] if is_third else named
             if len(alike) != 1:
                 raise ValueError(
                     "Under ZeRO-1 and ZeRO-2, Muon tells its groups apart by the names of their "

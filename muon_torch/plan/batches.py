@@ -103,9 +103,8 @@ class BatchPlan:
         """Each piece's run, and its box of the parameter."""
         found, axes = [], self.first.view.outputs + self.first.view.inputs
         for run, box in itertools.product(self.runs, self.tiling.tile.boxes):
-            limits = run.limits | {
-                a: (x.start, x.stop) for a, x in zip(axes, box.slices, strict=True)
-            }
+            sides = zip(axes, box.slices, strict=True)
+            limits = run.limits | {axis: (x.start, x.stop) for axis, x in sides}
             found += [(run, x) for ours in run.member.placement.ours if (x := ours.within(limits))]
         return found
 
@@ -125,10 +124,8 @@ class BatchPlan:
             return self._stored[slot]
         found = self._stored[slot] = []
         for run in self.runs if slot in self.first.starts else ():
-            shape, start = run.member.view.neuron_shape, run.member.starts[slot]
-            found.append(
-                (run.member.positions[slot], run.in_whole(shape, contiguous(shape), start))
-            )
+            shape, at = run.member.view.neuron_shape, run.member.positions[slot]
+            found.append((at, run.in_whole(shape, contiguous(shape), run.member.starts[slot])))
         for run, box in () if slot in self.first.starts else self.pieces:
             at = run.member.positions[slot]
             found.append((at, run.stacked(run.member.source.window(box, tensors[at]))))

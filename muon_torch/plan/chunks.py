@@ -22,7 +22,8 @@ class Fused(NamedTuple):
     """Chunks that one call of torch's kernel updates."""
 
     first: BatchPlan  # One of them, whose options hold for all.
-    places: dict[str, list[tuple[int, Window | None]]]  # As `stored`; None is the whole tensor.
+    # Where their `_ARRAYS` and counters are, as in `BatchPlan.stored`. None is the whole tensor.
+    places: list[tuple[tuple[int, Window | None], ...]]
 
 
 def of(member: Member) -> Iterator[BatchPlan]:
@@ -51,10 +52,9 @@ def fused(chunks: Sequence[BatchPlan], tensors: Sequence[torch.Tensor]) -> Itera
     dense = (all(x.of(tensors[at]).is_contiguous() for at, x in found) for found in stored)
     keys = zip((chunk.first.likeness[:3] for chunk in chunks), dense, strict=True)
     for same in positions_by(keys).values():
-        places: Any = {slot: [] for slot in (*_ARRAYS, STEP)}
+        places = []
         for chunk, found in ((chunks[i], stored[i]) for i in same):
             is_all = all(tensors[at].numel() == math.prod(chunk.shape) for at, _ in found)
-            for slot, (at, window) in zip(_ARRAYS, found, strict=True):
-                places[slot].append((at, None if is_all else window))
-            places[STEP].append((chunk.first.positions[STEP], None))
-        yield Fused(chunks[same[0]], places)
+            arrays = ((at, None if is_all else window) for at, window in found)
+            places.append((*arrays, (chunk.first.positions[STEP], None)))
+        yield Fused(chunks[same[0]], [*zip(*places, strict=True)])

@@ -99,9 +99,5 @@ class Member:
 
         The owner has no weights, and its result may yet be rounded or spread out.
         """
-        return [
-            hooks
-            for hooks in self.hooks
-            if hooks.variant.sums
-            if on_owner != (hooks.variant.sums_read_weights or self.changes_exchange)
-        ]
+        summing, is_late = (x for x in self.hooks if x.variant.sums), self.changes_exchange
+        return [x for x in summing if on_owner != (is_late or x.variant.sums_read_weights)]

@@ -40,7 +40,8 @@ class Slots:
         """Takes the parameters that the tensor has a part of, and the options of each group."""
         source, route, group = params[0]
         self.params, self.held, self.name = params, source.held, route.param.name
-        self.is_flat, self.offloads = source.slice is not None, options[group].offload_state
+        self.is_flat, self.options = source.slice is not None, options[group]
+        self._offloads = self.options.offload_state and not self.held.is_meta
         wanted = [x.route.state(options[x.group]) for x in params]
         firsts = {x[slot][1] for x in wanted for slot in x.keys() & {"momentum", "adam_mu"}}
         # A flat slice keeps momentum in `exp_avg`, if the types allow.
@@ -132,11 +133,11 @@ class Slots:
         return dtensor.like(value, self.like, dtype, self.name)
 
     def _allocate(self, dtype: torch.dtype) -> torch.Tensor:
-        on_host = {"device": "cpu"} if self.offloads and not self.held.is_meta else {}
+        on_host = {"device": "cpu"} if self._offloads else {}
         return torch.empty_like(self.like, dtype=dtype, **on_host)  # type: ignore[arg-type]
 
     def _at_home(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if not self.offloads or self.held.is_meta:
+        if not self._offloads:
             return x.to(dtype=dtype, device=self.held.device)
         return x if x.is_cpu and x.dtype == dtype else self._allocate(dtype).copy_(x)
 

@@ -31,11 +31,8 @@ class Hooks(hooks.Hooks):
 
     def begin(self, operands: Operands, members: Sequence[Member]) -> None:
         """Notes the parameters that step, without changing their figures yet."""
-        self._parts = {
-            x: torch.zeros(len(diagnostics.FIGURES), dtype=torch.float32, device=x.home)
-            for x in members
-            if self in x.hooks
-        }
+        shape, ours = [len(diagnostics.FIGURES)], (x for x in members if self in x.hooks)
+        self._parts = {x: torch.zeros(shape, dtype=torch.float32, device=x.home) for x in ours}
 
     def on_owner(self, batch: Batch, direction: torch.Tensor) -> None:
         """Measures how far the singular values are from 1."""
@@ -54,13 +51,10 @@ class Hooks(hooks.Hooks):
     def end(self, operands: Operands) -> None:
         """Completes the sums, with one reduce for each grid."""
         members = [*self._parts]
-        for (peers, _), same in positions_by(
-            (x.placement.peers(), x.home) for x in members
-        ).items():
+        places = positions_by((x.placement.peers().group, x.home) for x in members)
+        for (group, _), same in places.items():
             totals = torch.stack([self._parts[members[i]] for i in same])
-            for i, total in zip(
-                same, operands.ordering.all_reduce(totals, peers.group), strict=True
-            ):
+            for i, total in zip(same, operands.ordering.all_reduce(totals, group), strict=True):
                 total = total / _replicas(members[i])
                 self._sums.setdefault(members[i], total).copy_(total)
 

@@ -29,12 +29,9 @@ class Hooks:
     An instance lives until the parameters or the options change. A hook changes state by assigning
     to `batch.state[slot]`. Only `__init__`, `inspect` and `check` may raise on one rank alone:
     every rank then does.
-
-    Attributes:
-        always_updates: The names of parameters that it changes even if they have no gradient.
     """
 
-    always_updates: Collection[str] = ()
+    always_updates: Collection[str] = ()  # The parameters that it changes even with no gradient.
 
     def __init__(self, variant: Variant, model: Context) -> None:
         self.variant, self.model = variant, model
