@@ -29,7 +29,7 @@ SIZES = {"hidden_size": 10, "ffn_hidden_size": 28, "kv_channels": 3, "num_layers
 SIZES |= {"num_attention_heads": 4, "num_query_groups": 2, "gated_linear_unit": True}
 EXPERTS = {"num_moe_experts": 4, "moe_ffn_hidden_size": 12, "add_bias_linear": False}
 STORED = stored.FOLDER / "megatron.pt"
-STORED_MODEL = {"num_layers": 1, "hidden_size": 5, "ffn_hidden_size": 8}
+STORED_MODEL = EXPERTS | {"num_layers": 1, "hidden_size": 5, "num_moe_experts": 2}
 COLUMNS = r"(linear_qkv|linear_fc1|word_embeddings|output_layer|column|conv1d)\.(weight|bias)"
 ROWS = r"(linear_proj|linear_fc2|row)\.weight"
 

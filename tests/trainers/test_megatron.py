@@ -27,6 +27,7 @@ pytestmark = pytest.mark.trainers
 
 CLIP, ADAM_RATE, TABLE_RATE = 3.0, 0.04, 0.07
 NEURONS = {"normuon": True, "hyperball": True}
+CODES = NEURONS | {"momentum_dtype": "int8"}  # Their rounding also shows the count of steps.
 
 
 def qk_clip(config):
@@ -407,11 +408,9 @@ SCENARIOS = {
     ),
     "is wrapped by hand": case(is_wrapped, {"tp": 2}, by_hand=True, adam_lr=ADAM_RATE, **BF16),
     "resumes by hand": case(is_wrapped, {"tp": 2}, later={"tp": 4}, by_hand=True, **BF16),
-    "resumes on more ranks": case(
-        is_wrapped, {"tp": 2}, later={"tp": 4}, momentum_dtype="int8", **NEURONS | BF16
-    ),
+    "resumes on more ranks": case(is_wrapped, {"tp": 2}, later={"tp": 4}, **CODES | BF16),
     "resumes stages and experts": case(
-        is_wrapped, {"pp": 2, "ep": 2}, later={"tp": 2, "ep": 2}, model=LATE_EXPERTS, **NEURONS
+        is_wrapped, {"pp": 2, "ep": 2}, later={"tp": 2, "ep": 2}, model=LATE_EXPERTS, **CODES
     ),
     "resumes virtual chunks": case(
         is_wrapped,
