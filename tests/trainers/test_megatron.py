@@ -139,12 +139,12 @@ def is_explained(_):
     assert tables[0] == tables[1]
 
 
-def goes_on_as_the_release_did(_):
+def goes_on_as_the_release_did(_, given=lambda model: model):
     """That kept each fused projection whole."""
     saved = torch.load(trial.STORED)
     with parallel() as sizes:
         chunks = gpt(sizes, **trial.STORED_MODEL)
-        whole, optimizer = Whole(chunks), Muon(chunks[0])
+        whole, optimizer = Whole(chunks), Muon(given(chunks[0]))
         oracle = whole.oracle()
         oracle.rules = {k: Rule() if x.kind == "muon" else x for k, x in oracle.rules.items()}
         chunks[0].load_state_dict(saved["model"], strict=False)
@@ -407,6 +407,9 @@ SCENARIOS = {
         is_wrapped, {"tp": 2}, precision="fp16", qk_clip=True, adam_weight_decay=0.3
     ),
     "is wrapped by hand": case(is_wrapped, {"tp": 2}, by_hand=True, adam_lr=ADAM_RATE, **BF16),
+    "resumes the release bare": functools.partial(
+        goes_on_as_the_release_did, given=nn.Module.parameters
+    ),
     "resumes by hand": case(is_wrapped, {"tp": 2}, later={"tp": 4}, by_hand=True, **BF16),
     "resumes on more ranks": case(is_wrapped, {"tp": 2}, later={"tp": 4}, **CODES | BF16),
     "resumes stages and experts": case(
