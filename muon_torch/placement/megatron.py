@@ -46,7 +46,8 @@ def shards(model: nn.Module) -> dict[torch.Tensor, Shard]:
         return {}
     gated = {getattr(x, "linear_fc1", None) for x in model.modules() if is_gated(x)}
     found: dict[torch.Tensor, Shard] = {}
-    whole, dense = set(), None
+    whole: set[torch.Tensor] = set()
+    dense = None
     for module in model.modules():
         kind, own = kinds(module), dict(private.own_parameters(module))
         group = getattr(module, "tp_group", None) or getattr(module, "_tp_group", None)
