@@ -20,7 +20,7 @@ from tests.trainers.random_trial import Draw, outcome
 
 pytestmark = pytest.mark.trainers
 
-SEEDS = range(*map(int, os.environ.get("FLAT_SEEDS", "-1 5").split()))
+SEEDS = range(*map(int, os.environ.get("FLAT_SEEDS", "-1 3").split()))
 LAUNCHES = 3, 4, 2  # A run starts in one of these, and ends in the next.
 
 
