@@ -16,7 +16,8 @@ from muon_core.routing.records import AUTO
 from muon_torch.describe import facts, layers, owners
 from muon_torch.groups.options import NOT_FOR_GROUPS, UNGROUPED, Group
 from muon_torch.placement import megatron, sources, stand_ins
-from muon_torch.placement.source import Shard
+from muon_torch.placement.source import UNKNOWN, Shard
+from muon_torch.ranks import grid
 
 ROUTING_KEYS = ("rules", "no_decay", "strict_rules")
 _KEYS = (
@@ -205,6 +206,9 @@ def _looked_up(
     for model in owners.models(bare, is_first) if is_worth_it else ():
         if not found.keys() >= set(bare):
             found = _describe({"params": model}, 0, shards) | found
+    for x in unread:  # Its attributes alone may hide that it is cut.
+        if x not in found and grid.size(group := megatron.tensor_group(vars(x))) > 1:
+            shards[x] = Shard(group, UNKNOWN)
 
     def named(tensor: torch.Tensor, param: Param) -> Param:
         if tensor in shards and tensor in found and not layers.is_bare(param.name):

@@ -363,6 +363,10 @@ def refuses_unknown_shards(_):
             Muon(model)
         assert "experts.weight1" in Muon(model, rules=rules).param_groups[0]["param_names"]
 
+        (model,) = gpt(sizes, **UNSET)
+        with mock.patch("gc.get_objects", list), pytest.raises(ValueError, match="the whole model"):
+            Muon(model.named_parameters())  # After `gc.freeze`, its layers cannot be found.
+
         (model,) = gpt(sizes)
         model.decoder.layers[0].adapter = adapter = nn.Linear(10, 3, bias=False)
         for param in model.parameters():
