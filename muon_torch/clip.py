@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, zeros
 from torch.nn import functional
 
+from muon_core.grouping import positions_by
 from muon_torch import private
 from muon_torch.placement import dtensor, megatron, sources, stand_ins, zero
 from muon_torch.ranks import grid
@@ -80,13 +81,10 @@ def clip_grad_norm_(
 
     if max_norm < math.inf:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        by_kind: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for local in map(private.local, _present(params)):
-            by_kind.setdefault((local.device, local.dtype), []).append(local)
-        for (device, dtype), grads in by_kind.items():
-            private.foreach_mul_(
-                grads, factor.to(device, torch.promote_types(dtype, torch.float32))
-            )
+        grads = [*map(private.local, _present(params))]
+        for (device, dtype), same in positions_by((x.device, x.dtype) for x in grads).items():
+            wide = torch.promote_types(dtype, torch.float32)
+            private.foreach_mul_([grads[i] for i in same], factor.to(device, wide))
     return norm if any(p.dtype == torch.float64 for p in params) else norm.float()
 
 
@@ -134,16 +132,12 @@ def _by_groups(params: list[Tensor], model: nn.Module | None) -> dict[Any, list[
                 "cannot find. Use the clipping of the library that has cut it."
             )
         if not isinstance(param, DTensor):
-            groups += flat[param].cutting if param in flat else _groups_before_ddp(param)
+            spec = private.spec_before_ddp(param)
+            cut = (a for a, x in enumerate(spec.placements if spec else ()) if not x.is_replicate())
+            groups += [spec.mesh.get_group(axis) for axis in cut]
+            groups += flat[param].cutting if param in flat else ()
             found.setdefault(tuple(x for x in groups if grid.size(x) > 1), []).append(param)
     return found
-
-
-def _groups_before_ddp(param: Tensor) -> list[dist.ProcessGroup]:
-    """Returns the groups that cut a DTensor which DDP has replaced by its shard."""
-    spec = dtensor.source_of(param).spec
-    placements = enumerate(spec.placements if spec else ())
-    return [spec.mesh.get_group(axis) for axis, x in placements if not x.is_replicate()]
 
 
 def _present(params: Iterable[Tensor]) -> list[Tensor]:
@@ -210,15 +204,9 @@ def _own_shards(mesh: DeviceMesh, params: list[DTensor], device: torch.device) -
 
 def _gradients(mesh: DeviceMesh, params: list[DTensor], device: torch.device) -> Iterator[DTensor]:
     """Yields the gradients, with zeros for a missing one that other ranks are about to sum."""
-    partial_axes = torch.tensor(
-        [
-            [p.is_partial() for p in param.grad.placements]
-            if isinstance(param.grad, DTensor)
-            else [False] * mesh.ndim
-            for param in params
-        ],
-        dtype=torch.int32,
-    ).to(device, non_blocking=True)
+    placed = (getattr(param.grad, "placements", [Replicate()] * mesh.ndim) for param in params)
+    rows = [[x.is_partial() for x in placements] for placements in placed]
+    partial_axes = torch.tensor(rows, dtype=torch.int32).to(device, non_blocking=True)
     _all_reduce(partial_axes, _axis_groups(mesh), maximum=True)
 
     # Reading the answer waits for the device, so only a rank that lacks a gradient does.
@@ -243,12 +231,9 @@ def _axis_groups(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
 
 
 def _collective_device(params: list[Tensor], group: dist.ProcessGroup | None) -> torch.device:
-    for param in params:
-        if isinstance(param, DTensor):
-            kind = param.device_mesh.device_type  # An offloaded parameter is not on its mesh's.
-            return param.device if param.device.type == kind else torch.device(kind)
-    if params:
-        return params[0].device
+    if params:  # An offloaded DTensor is not on its mesh's device.
+        first = next((x for x in params if isinstance(x, DTensor)), params[0])
+        return dtensor.source_of(first).device
     if group is not None and "gloo" not in dist.get_backend(group):
         return torch.accelerator.current_accelerator() or torch.device("cpu")
     return torch.device("cpu")

@@ -24,6 +24,7 @@ from muon_torch.placement import dtensor, sources
 from muon_torch.placement.ddp import Replicas
 from muon_torch.placement.source import Held
 from muon_torch.ranks import agreement, grid
+from muon_torch.ranks.agreement import SyncGroup
 from muon_torch.state.on_demand import peek
 from muon_torch.state.slots import KEYS, Slots, State
 
@@ -51,7 +52,7 @@ def save(path: Path, optimizer: Muon, *, names: Names | None = None) -> None:
         OSError: If the file cannot be written. The other ranks then raise a ValueError.
     """
     grids = grid.Grids()
-    groups = _sync_groups(optimizer, grids, None)
+    groups = _sync_groups(optimizer, grids, with_replicas=False)
 
     def prepare() -> tuple[tuple[dict[str, Slots], Writer], list[str]]:
         held = _holdings(optimizer, saving=True)
@@ -86,8 +87,7 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
     Raises:
         ValueError: On every rank, with nothing changed, if the file is damaged or does not fit.
     """
-    _check_optimizer(optimizer)
-    groups = _sync_groups(optimizer, grid.Grids(), optimizer._engine.replicas.stepping().group)
+    groups = _sync_groups(optimizer, grid.Grids(), with_replicas=True)
 
     def prepare() -> tuple[tuple[dict[str, Slots], Transfer], list[str]]:
         held = _holdings(optimizer, saving=False)
@@ -113,7 +113,8 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
     return transfer.saved.step
 
 
-def _check_optimizer(optimizer: Any) -> None:
+def _sync_groups(optimizer: Any, grids: grid.Grids, with_replicas: bool) -> list[SyncGroup]:
+    """Returns the ranks that take part, or raises if a file cannot hold this optimizer."""
     if not isinstance(optimizer, Muon):
         raise bad_value("optimizer", type(optimizer), "a muon_torch.Muon, without any wrapper")
     optimizer._catch_up()
@@ -122,16 +123,13 @@ def _check_optimizer(optimizer: Any) -> None:
             "An interop file holds whole parameters, and this optimizer has flat slices of FSDP1 "
             "or DeepSpeed ZeRO. Use the engine's own checkpoints, or FSDP2."
         )
-
-
-def _sync_groups(optimizer: Muon, grids: grid.Grids, replicas: Any) -> list[agreement.SyncGroup]:
-    _check_optimizer(optimizer)
+    replicas = optimizer._engine.replicas.stepping().group if with_replicas else None
     listed = map(dtensor.source_of, (*sources.held_by(optimizer.param_groups), *optimizer._frozen))
     places = [(x.device, grids[x.factors]) for x in listed if x.is_here]
     return agreement.sync_groups(places, grids[(replicas,)])
 
 
-def _agreed(groups: list[agreement.SyncGroup], prepare: Callable[[], tuple[_T, list[str]]]) -> _T:
+def _agreed(groups: list[SyncGroup], prepare: Callable[[], tuple[_T, list[str]]]) -> _T:
     """Returns what `prepare` made, or raises on every rank if one fails or sees another run."""
     error = None
     lines: list[str] = []

@@ -28,6 +28,7 @@ from muon_torch.ranks import grid
 __all__ = ["optimizer"]
 
 _COPIES = "fp32_from_fp16_params"
+_ONLY_ADAM = "use_distributed_optimizer", "use_precision_aware_optimizer", "optimizer_cpu_offload"
 
 
 def optimizer(
@@ -182,11 +183,7 @@ def _no_op(*_: Any) -> None:
 
 
 def _check(config: OptimizerConfig, layer_wise: bool, logits: Any, options: dict[str, Any]) -> None:
-    for name in (
-        "use_distributed_optimizer",
-        "use_precision_aware_optimizer",
-        "optimizer_cpu_offload",
-    ):
+    for name in _ONLY_ADAM:
         if getattr(config, name):
             raise ValueError(
                 f"Megatron's {name} works only with Adam. Turn it off. layer_wise=True divides the "

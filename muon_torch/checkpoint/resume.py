@@ -69,7 +69,11 @@ def resumed(
     saved: Sequence[Group], groups: list[Group], routed: list[list[Route]], router: Router
 ) -> Resumed:
     """Returns the saved run, or raises if it has other groups or a keyword contradicts it."""
-    if problems := _group_problems(saved, groups):
+    if len(saved) != len(groups):
+        problems = [f"it has {len(saved)} groups, not {len(groups)}"]
+    else:
+        problems = [x for i, group in enumerate(groups) for x in _differences(saved[i], group, i)]
+    if problems:
         hint = "if it was routed otherwise, pass rules=saved_rules(checkpoint, your rules)"
         raise state_misfit([*problems, hint])
     if not all(record.KEY in group for group in groups) or len(saved) != len(routed):
@@ -162,14 +166,6 @@ def merged(saved: Group, ours: Group) -> Group:
             )
         kept["scaling"] = ours["scaling"]
     return ours | saved | kept
-
-
-def _group_problems(saved: Sequence[Group], groups: Sequence[Group]) -> list[str]:
-    """Lists how saved groups differ from ours in their parameters and rules."""
-    if len(saved) != len(groups):
-        return [f"it has {len(saved)} groups, not {len(groups)}"]
-    pairs = enumerate(zip(saved, groups, strict=True))
-    return [problem for i, pair in pairs for problem in _differences(*pair, i)]
 
 
 def _differences(saved: Mapping[str, Any], group: Mapping[str, Any], index: int) -> list[str]:

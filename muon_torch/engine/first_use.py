@@ -14,7 +14,7 @@ import torch
 
 from muon_core.backends import CHECK_LIMITS, CHECK_STEPS
 from muon_core.matrix import Matrix
-from muon_core.options import DEFAULTS, HALF_DTYPES, NUMBERS, Options
+from muon_core.options import DEFAULTS, HALF_DTYPES, Options
 from muon_core.qk_clip import Attention
 from muon_torch import backends, devices
 from muon_torch.backends.newton_schulz import orthogonalize_batches
@@ -22,8 +22,6 @@ from muon_torch.variants.qk_clip import LocalClip
 
 # Small enough to be rounded away in half precision, and its product with such a weight is exact.
 _TINY_DECAY = 2.0**-12
-# These reach no kernel, or as numbers only.
-_UNCHECKED = (*NUMBERS, "scaling", "ns_coefficients", "ns_steps", "skip_nonfinite", "offload_state")
 
 
 class Stages(NamedTuple):
@@ -36,7 +34,7 @@ class Stages(NamedTuple):
     split: int  # Into how many matrices the stand-in is split.
     has_row_scales: bool  # Whether those differ in scale.
     is_clipped: bool  # Whether the optimizer has a `qk_clip`.
-    keywords: tuple[tuple[str, Any], ...]  # The `kernel_keywords` of their group.
+    keywords: tuple[tuple[str, Any], ...]  # The options that may change which kernels run.
 
 
 class Use(NamedTuple):
@@ -56,11 +54,6 @@ class _Result(NamedTuple):
 
 
 _faults: dict[Use, str | None] = {}
-
-
-def kernel_keywords(options: Options) -> tuple[tuple[str, Any], ...]:
-    """Returns the options that may change which kernels a step launches."""
-    return tuple(item for item in vars(options).items() if item[0] not in _UNCHECKED)
 
 
 def is_candidate(device: torch.device, ns_dtype: str) -> bool:

@@ -18,18 +18,10 @@ _TOLERANCE = 0.05
 def compare(
     members: Sequence[Member], tensors: Sequence[torch.Tensor]
 ) -> tuple[ValueError | None, bool]:
-    """Compares the gradients of the replicas that divide these matrices. The host waits for that.
-
-    Returns:
-        An error if they differ, and whether any gradient was not zero, and so could show it.
-    """
-    grads = (x.source.entries(tensors[x.positions[GRAD]]) for x in members)
-    shared = [
-        (member, grad)
-        for member, grad in zip(members, grads, strict=True)
-        if member.placement.replica_axes and member.options.share_replicas
-        if member.placement.ours and private.has_values(grad)
-    ]
+    """Returns any error, and whether a gradient was not zero and could show one. The host waits."""
+    sharing = (x for x in members if x.placement.replica_axes and x.options.share_replicas)
+    grads = ((x, x.source.entries(tensors[x.positions[GRAD]])) for x in sharing if x.placement.ours)
+    shared = [(member, grad) for member, grad in grads if private.has_values(grad)]
     matrices = [pair for pair in shared if pair[0].is_muon]
     names, is_shown = _differing(matrices)
     if matrices and not is_shown:  # A head of zeros passes no gradient on at first.

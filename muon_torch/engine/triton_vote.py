@@ -1,24 +1,25 @@
 """Whether `ns_kernel="auto"` takes Triton. All ranks must agree, as it has its own encoding."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from muon_core.arithmetic import dion
 from muon_core.backends import check_failed, stand_in_shape
-from muon_core.options import dtype_name
+from muon_core.options import NUMBERS, dtype_name
 from muon_torch import private
 from muon_torch.engine import first_use
 from muon_torch.engine.first_use import Stages, Use
 from muon_torch.engine.reader import ABSENT, gradient
 from muon_torch.plan.member import Member
-from muon_torch.ranks import agreement
+from muon_torch.ranks.agreement import SyncGroup, unanimous
 
-Uses = Collection[Use]
+# These reach no kernel, or as numbers only.
+_UNCHECKED = (*NUMBERS, "scaling", "ns_coefficients", "ns_steps", "skip_nonfinite", "offload_state")
 
 
-def uses_of(members: Sequence[Member], rates: Sequence[Any], is_clipped: bool) -> Uses | None:
+def uses_of(members: Sequence[Member], rates: Sequence[Any], is_clipped: bool) -> list[Use] | None:
     """Returns what the members would ask of Triton, or None if it is of no use to one of them."""
     uses: list[Use] = []
     for member in (member for member in members if member.is_muon):
@@ -35,7 +36,7 @@ def uses_of(members: Sequence[Member], rates: Sequence[Any], is_clipped: bool) -
             products += [products[0]._replace(shape=shape) for shape in shapes]
         if member.route.param.trainable:
             uses += (use._replace(by_columns=by_columns, stages=stages) for use in products)
-    return dict.fromkeys(uses)
+    return [*dict.fromkeys(uses)]
 
 
 def _products(member: Member) -> list[Use]:
@@ -66,7 +67,7 @@ def _stages(member: Member, rate: Any, is_clipped: bool) -> Stages | None:
         split=min(2, len(view.split)),
         has_row_scales=len({*view.scales(member.options.scaling)}) > 1,
         is_clipped=is_clipped,
-        keywords=first_use.kernel_keywords(member.options),
+        keywords=tuple(x for x in vars(member.options).items() if x[0] not in _UNCHECKED),
     )
 
 
@@ -76,16 +77,13 @@ def is_held_on(device: torch.device) -> bool:
 
 
 def passes(
-    build: Any,
-    uses: Uses | None,
-    groups: Sequence[agreement.SyncGroup],
-    warn: Callable[[str], None],
+    build: Any, uses: list[Use] | None, groups: Sequence[SyncGroup], warn: Callable[[str], None]
 ) -> bool:
     """Says whether Triton works on all ranks. Warns if it failed, or works only on some."""
-    if agreement.unanimous(groups, not uses):
+    if unanimous(groups, not uses):
         return False
     works, fault = (False, None) if uses is None else first_use.check(build, uses)
-    if agreement.unanimous(groups, works):
+    if unanimous(groups, works):
         return True
     warn(check_failed(fault or "another rank cannot use Triton"))
     return False

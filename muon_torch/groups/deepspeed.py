@@ -1,9 +1,7 @@
 """The DeepSpeed engine that wraps the optimizer, and what in its configuration cannot work."""
 
-import inspect
-import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from muon_core.options import Options
 from muon_torch import private
@@ -23,25 +21,6 @@ REPLACED = (
     "DeepSpeed has put new parameters in place of some that Muon was built on, as its AutoEP does, "
     "and its AutoTP for a model from zero.Init. Build the model outside zero.Init, or use FSDP2."
 )
-
-
-class Caller(NamedTuple):
-    """A DeepSpeed engine, and whether it is still being built."""
-
-    engine: Any
-    is_starting: bool
-
-
-def caller() -> Caller | None:
-    """Finds the engine on the call stack, since it gives the optimizer no reference to itself."""
-    frame = inspect.currentframe() if "deepspeed" in sys.modules else None
-    found = None
-    while frame is not None:
-        is_engines = frame.f_globals.get("__name__") == "deepspeed.runtime.engine"
-        if is_engines and (engine := frame.f_locals.get("self")) is not None:
-            found = Caller(engine, frame.f_code.co_name == "__init__")
-        frame = frame.f_back
-    return found
 
 
 def one_rate_key(section: Any) -> str | None:

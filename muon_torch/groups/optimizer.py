@@ -36,7 +36,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
     _first_param: torch.Tensor | None = None
     _only_ours: list[torch.Tensor] | None = None  # The frozen ones that no other optimizer holds.
     _first_rates: tuple[float, ...] = ()
-    _has_met_deepspeed = False
+    _has_deepspeed = False
     _dealt: list[int] | None = None  # The `id`s of Megatron's tensors when they were last seen.
 
     @property
@@ -140,22 +140,23 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def _is_deepspeed_starting(self) -> bool:
         """Says whether a DeepSpeed engine is being built around us. Raises if that cannot work."""
-        if self._has_met_deepspeed or (caller := deepspeed.caller()) is None:
+        engine, is_starting = (None, False) if self._has_deepspeed else callers.deepspeed_engine()
+        if engine is None:
             return False
         chosen = [*map(self._options, self.param_groups)]
-        deepspeed.check(caller.engine, chosen, [*self._first_rates], bool(self._shared_rates))
+        deepspeed.check(engine, chosen, [*self._first_rates], bool(self._shared_rates))
         self._sources.check_reachable(self._all_routes())
         whole = [x for x in held_by(self.param_groups) if isinstance(x, nn.Parameter)]
         if 0 < len(self._sources.among(whole)) < len(whole):
             raise ValueError(deepspeed.REPLACED)
         states = (peek(self.state, x) for x in self._sources.among(self.state))
-        if caller.is_starting and not all(map(is_blank, states)):
+        if is_starting and not all(map(is_blank, states)):
             raise ValueError(
                 "The optimizer had state before DeepSpeed replaced its parameters, which would be "
                 "lost. Give DeepSpeed a new optimizer, and resume with engine.load_checkpoint."
             )
-        self._has_met_deepspeed = not caller.is_starting
-        return caller.is_starting
+        self._has_deepspeed = not is_starting
+        return is_starting
 
     def _follow_frozen(self) -> None:
         """Replaces the frozen tensors once a wrapper has replaced those in the groups."""

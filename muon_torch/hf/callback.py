@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from muon_core.routing.names import child
-from muon_torch import Attention, Muon, QKClip
+from muon_torch import Attention, QKClip
 from muon_torch.describe.attention import (
     attention_layers,
     has_qk_norm,
@@ -60,7 +60,11 @@ class QKClipCallback(TrainerCallback):
         """Starts to watch the attention layers, and describes them to the optimizer."""
         self._detach()  # An interrupted run never reached `on_train_end`.
         model, muon = kwargs["model"], unwrap(kwargs["optimizer"], self)
-        _check_unclipped(muon)
+        if muon.qk_clip is not None:
+            raise ValueError(
+                "QKClipCallback sets the optimizer's qk_clip, but it already has one. Drop that "
+                "option, and give the threshold and any layers to the callback."
+            )
         whole = unflattened(model)
         layers = _read_layers(whole) if self.layers is None else _match(whole, self.layers)
         if not layers:
@@ -118,14 +122,6 @@ class QKClipCallback(TrainerCallback):
     def _pass_maxima(self, settings: TrainingArguments, _: Any, args: Any, kwargs: Any) -> Any:
         self.on_pre_optimizer_step(settings)  # DeepSpeed steps before Trainer calls that.
         return args, {**kwargs, "max_logits": self.max_logits}
-
-
-def _check_unclipped(optimizer: Muon) -> None:
-    if optimizer.qk_clip is not None:
-        raise ValueError(
-            "QKClipCallback sets the optimizer's qk_clip, but it already has one. Drop that "
-            "option, and give the threshold and any layers to the callback."
-        )
 
 
 def _read_layers(model: nn.Module) -> dict[str, Attention]:

@@ -1,7 +1,7 @@
 """FSDP1's flat parameters. It keeps where they lie in private records, which only this reads."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,21 +12,14 @@ from muon_torch.placement.source import Slice, Source
 _VERSION = "FSDP1", "torch==2.13"
 
 
-class Flattened(NamedTuple):
-    """A parameter that FSDP1 has flattened, and each module and name that had it."""
-
-    places: list[tuple[nn.Module, str]]
-    source: Source
-
-
 def is_wrapper(module: nn.Module) -> bool:
     """Says whether a module is FSDP1's wrapper."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
 
 
-def parameters(wrapper: Any) -> list[Flattened]:
-    """Lists the parameters that one wrapper has flattened, without those of nested wrappers."""
+def parameters(wrapper: Any) -> list[tuple[list[tuple[nn.Module, str]], Source]]:
+    """Lists what one wrapper has flattened: each module and name that had it, and where it is."""
     with private.reading(*_VERSION):
         if wrapper._handle is None:
             return []
@@ -35,25 +28,18 @@ def parameters(wrapper: Any) -> list[Flattened]:
         replicas = (wrapper._inter_node_pg,) if "HYBRID" in strategy else ()
         if strategy == "NO_SHARD":
             shards, replicas = None, (shards,)
-        found = []
+        found, shared = [], flat._shared_param_infos
         for i, info in enumerate(flat._param_infos):
-            held, part = (
-                flat if flat._params is None else flat._params[i],
-                flat._shard_param_infos[i],
-            )
+            held = flat if flat._params is None else flat._params[i]
             _check(flat, i, held)
-            places = [(info.module, info.param_name)]
-            places += [
-                (tied.module, tied.param_name)
-                for tied in flat._shared_param_infos
-                if (tied.prim_module, tied.prim_param_name) == places[0]
-            ]
+            first, part = (info.module, info.param_name), flat._shard_param_infos[i]
+            ties = (x for x in shared if (x.prim_module, x.prim_param_name) == first)
             ours = Slice(shards, 0, 0, 0)
             if part.in_shard:
                 offset = part.offset_in_shard if held is flat else 0
                 ours = Slice(shards, offset, part.intra_param_start_idx, part.numel_in_shard)
             source = Source(held, tuple(flat._shapes[i]), slice=ours, replicas=replicas)
-            found.append(Flattened(places, source))
+            found.append(([first, *((x.module, x.param_name) for x in ties)], source))
         return found
 
 

@@ -67,15 +67,9 @@ class Triton(Plain):
         """Moves the momentum, and encodes what to orthogonalize into `out`."""
         options, width = batch.options, batch.plan.kind.width
         for x, sources, tiles in _launches(batch, (GRAD, "momentum", out)):
-            launch.launch(
-                stages.advance,
-                x.programs,
-                *(x.table, *sources, *x.sides, *x.strides[:2]),
-                encoded_sizes(*x.sides, width)[0],
-                1 - options.momentum,
-                *(*x.types, options.nesterov),
-                **tiles,
-            )
+            where = x.table, *sources, *x.sides, *x.strides[:2], encoded_sizes(*x.sides, width)[0]
+            how = 1 - options.momentum, *x.types, options.nesterov
+            launch.launch(stages.advance, x.programs, *where, *how, **tiles)
 
     def orthogonalize(
         self, batch: Batch, parcels: Parcels, buffer: torch.Tensor, slabs: Any
