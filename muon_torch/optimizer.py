@@ -235,7 +235,7 @@ class Muon(StoredOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # Later steps write to what it makes.
             self._run({"max_logits": max_logits})
         return loss
 

@@ -46,14 +46,16 @@ class Reader:
         pairs = zip(map(_GRAD, self.held), self.held, strict=True)
         grads = [gradient(x) if grad is None else grad for grad, x in pairs]
         tensors, specs = private.shards([*grads, *self.held, *arrays])
-        rest = [*specs, *map(len, entries)]
-        if self._last and self._last[0](*tensors) and self._last[1] == rest:
+        is_there = [*map(operator.is_not, tensors, repeat(ABSENT))]  # A guard takes none twice.
+        present = [*itertools.compress(tensors, is_there)]
+        rest = [specs, is_there, *map(len, entries)]
+        if self._last and self._last[1] == rest and self._last[0](*present):
             return tensors, self._last[2]
         if not all(torch.is_tensor(x) and x.layout == torch.strided for x in tensors):
             return tensors, []
         shardings = zip(specs, specs[len(tensors) :], strict=False)
         forms = [(_FORM(x), x.stride(), y) for x, y in zip(tensors, shardings, strict=True)]
-        self._last = private.guard(tensors), rest, [*forms, *map(len, entries)]
+        self._last = private.guard(present), rest, [*forms, *map(len, entries)]
         return tensors, self._last[2]
 
 

@@ -5,10 +5,12 @@ import weakref
 from unittest import mock
 
 import pytest
+import torch
 
 from benchmarks import torch_host
 from benchmarks.shapes import llama3_8b
 from muon_parity.oracle import Rule
+from muon_torch import private
 from muon_torch.plan import schedule
 from tests.torch_twin.layouts import fsdp
 from tests.torch_twin.ranks import run_on_ranks
@@ -65,6 +67,21 @@ def test_weights_and_state_may_move_and_their_old_memory_is_freed(options):
     with plans() as make:
         trial.run(1, limit)
     make.assert_not_called()
+
+
+def test_nor_does_a_steady_step_look_at_each_tensor_when_some_have_no_gradient():
+    trial, _ = warm({})
+    trial.model.v.grad = trial.model.bias.grad = None
+    trial.optimizer.step()
+    with mock.patch.object(private, "guard", side_effect=AssertionError):
+        trial.check_step()
+
+
+@each_back_end
+def test_a_plan_that_was_made_in_inference_mode_serves_outside_it(options):
+    model, limit = bag(w=(6, 12), bias=(6,)), 5e-3 if options else GAUSSIAN
+    trial = Trial(model, diagnostics=True, **options)
+    trial.run(1, limit, step=torch.inference_mode()(trial.optimizer.step)).run(1, limit)
 
 
 def transposed(x):
