@@ -19,10 +19,11 @@ from muon_torch.engine.reader import Reader
 from muon_torch.placement.source import Held
 from muon_torch.placement.sources import Sources
 from muon_torch.plan import schedule
-from muon_torch.plan.member import Member
+from muon_torch.plan.member import STEP, Member
 from muon_torch.ranks.agreement import SyncGroup
 from muon_torch.ranks.grid import Grid
 from muon_torch.state import adam_form, slots
+from muon_torch.state.on_demand import peek
 from muon_torch.variants.hooks import Context
 
 # Schedulers may move the numbers, and no plan depends on them.
@@ -86,7 +87,7 @@ class Binding:
         self.hooks: list[variants.Hooks] = []
         self._check_state(call.state)
         self.gradients = gradients.describe(self.members)
-        self._forms: list[Any] = []
+        self._forms: list[Any] = []  # Those of the tensors of the latest step.
         self._plan: tuple[list[int], list[Member], schedule.Plan] | None = None
 
     def load_variants(self, call: Call, replicas: Grid | None, unknown_replicas: bool) -> None:
@@ -129,13 +130,14 @@ class Binding:
             return None
         self._check_inputs(call)
         tensors, forms = self._reader.read(call.state)
-        if forms and forms == self._forms:
+        known, weights = self._forms, self._reader.weights
+        if known and forms == known:
             return tensors
-        weights = self._reader.weights
-        if self._forms and forms and forms[weights] != self._forms[weights]:
+        if known and forms[weights] != known[weights]:
             return None
         found = gradients.describe(self.members)
-        if self._forms and self._check_state(call.state):
+        has_new_state = not known or forms[weights.stop :] != known[weights.stop :]
+        if known and has_new_state and self._check_state(call.state):
             return None
         self.gradients, self._plan = found, None
         self._fill_state(call.state)
@@ -165,12 +167,12 @@ class Binding:
 
     def _check_state(self, state: dict[torch.Tensor, Any]) -> bool:
         """Raises if the state does not fit. Says whether some of it had to be unpacked."""
-        loaded = [x for x in self._packed if adam_form.is_packed(x, dict.get(state, x.held, {}))]
+        loaded = [x for x in self._packed if adam_form.is_packed(x, peek(state, x.held))]
         for x in self._packed:
             adam_form.check(x)
         for x in loaded:
             state[x.held] = adam_form.unpacked(x, state[x.held])
-        if problems := [p for x in self._slots for p in x.misfits(dict.get(state, x.held, {}))]:
+        if problems := [p for x in self._slots for p in x.misfits(peek(state, x.held))]:
             raise state_misfit(problems)
         return bool(loaded)
 
@@ -178,7 +180,7 @@ class Binding:
         """Gives every trainable parameter its state, so that the keys never differ or change."""
         pageable = []
         for x in self._slots:
-            if x.held.requires_grad or x.held.grad is not None:
+            if x.held.requires_grad or x.held.grad is not None or STEP in peek(state, x.held):
                 x.fill(state.setdefault(x.held, {}))
                 arrays = (private.local(state[x.held][key]) for key in x.arrays)
                 pageable += [y for y in arrays if x.held.is_cuda and y.is_cpu and not y.is_pinned()]

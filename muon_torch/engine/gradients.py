@@ -85,7 +85,8 @@ def mend(members: Sequence[Member], tensors: list[torch.Tensor]) -> list[Member]
         is_odd = type(tensors[at]) is not torch.Tensor or tensors[at].itemsize > 4
         if is_odd and member.backend is TRITON:
             tensors[at] = torch.empty_like(weights, dtype=torch.float32).copy_(tensors[at])
-        mended += [member] * (tensors[at] is not before or not dtensor.same_sharding(grad, held))
+        if tensors[at] is not before or not dtensor.same_sharding(grad, held):
+            mended.append(member)
     return mended
 
 

@@ -36,7 +36,7 @@ class Engine:
         self._warned: set[str] = set()
 
     def forget(self) -> None:
-        """Has the next step bind afresh, after a change of routes or a load."""
+        """Has the next step bind afresh. The old bindings still say which ranks to tell."""
         for binding in self.bindings.values():
             binding.signature = None
 

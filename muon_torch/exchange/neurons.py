@@ -17,7 +17,8 @@ def share(members: Sequence[Member], tensors: Sequence[torch.Tensor], ordering: 
     In a slab that it holds a part of, a rank must have either the right values or zeros. An empty
     flat slice also gets its step counter in this way.
     """
-    held = [(x, slot) for x in members for slot in (*x.starts, *[STEP] * bool(x.source.slice))]
+    held = [(x, slot) for x in members for slot in x.starts]
+    held += [(x, STEP) for x in members if x.source.slice]
     stored = [_array(*pair, tensors) for pair in held]
     groups = (member.placement.peers(member.placement.along()).group for member, _ in held)
     places = ((group, x.dtype, x.device) for group, x in zip(groups, stored, strict=True))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from muon_core.arithmetic.lines import Packing
+from muon_core.newton_schulz.plan import slab_flops
 from muon_torch.placement.boxes import Box, Shape, Window, contiguous, dot
 from muon_torch.plan.member import Member
 from muon_torch.plan.tiling import Tiling
@@ -63,6 +64,11 @@ class Kind:
         return self.packed[0].kept if self.packed[0] else None
 
     @functools.cached_property
+    def flops(self) -> int:
+        """The cost of one slab."""
+        return slab_flops(self.packed[1].slab, *self.first.products, self.kept)
+
+    @functools.cached_property
     def width(self) -> int:
         """The width of Triton's tiles, which is the same on every rank."""
         view = self.first.view
@@ -91,12 +97,13 @@ class BatchPlan:
         self.cache: dict[Any, Any] = {}  # What a back end has derived from this plan.
         self._stored: dict[str, list[tuple[int, Window]]] = {}
         self._stacked: dict[Shape, list[Window]] = {}
+        packed = kind.packed[1]
+        self._packed = None if packed is self.tiling else BatchPlan(kind, runs, packed)
 
-    @functools.cached_property
+    @property
     def sent(self) -> "BatchPlan":
         """The same runs in the shape in which they travel, which only Dion2 changes."""
-        tiling = self.kind.packed[1]
-        return self if tiling is self.tiling else BatchPlan(self.kind, self.runs, tiling)
+        return self._packed or self
 
     @functools.cached_property
     def pieces(self) -> list[tuple[Run, Box]]:

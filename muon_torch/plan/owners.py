@@ -10,7 +10,7 @@ import torch
 
 from muon_core.distributed import planner
 from muon_core.grouping import positions_by
-from muon_core.newton_schulz.plan import ns_plan, slab_flops
+from muon_core.newton_schulz.plan import ns_plan
 from muon_torch.plan.batches import BatchPlan, Kind, Run
 from muon_torch.plan.member import Member
 from muon_torch.plan.tiling import tilings
@@ -121,7 +121,6 @@ def _wire_dtype(member: Member) -> torch.dtype:
 
 def _stack(job: Job, dtype: torch.dtype) -> planner.Stack:
     kind, run = job
-    flops = slab_flops(kind.packed[1].slab, *kind.first.products, kind.kept)
     # The stages work on all lines, in floating point, however little of that is sent.
     entries = math.prod(kind.tiling.slab.shape)
-    return planner.Stack(run.slabs, flops, entries * max(2, dtype.itemsize))
+    return planner.Stack(run.slabs, kind.flops, entries * max(2, dtype.itemsize))

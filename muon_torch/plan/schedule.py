@@ -159,6 +159,7 @@ def _pipeline(exchange: Exchange, buckets: Sequence[Bucket], in_flight: int) -> 
     """`in_flight` is how many bytes of broadcasts may wait, beside the newest, to be applied."""
     rounds = [_Round(exchange, bucket) for bucket in buckets]
     flying: collections.deque[Apply] = collections.deque()
+    room = in_flight // exchange.dtype.itemsize if exchange.replicas.group else 0
     for i in range(-1, len(rounds) + 1):
         if i + 1 < len(rounds):
             yield from rounds[i + 1].gather
@@ -171,8 +172,7 @@ def _pipeline(exchange: Exchange, buckets: Sequence[Bucket], in_flight: int) -> 
             if exchange.replicas.group:
                 yield Broadcast(apply.message, source)
             flying.append(apply)
-            room = in_flight // exchange.dtype.itemsize if exchange.replicas.group else 0
-            while len(flying) > bool(room) and (not room or _size(flying) > room):
+            while flying and (not room or (len(flying) > 1 and _size(flying) > room)):
                 yield flying.popleft()
     yield from flying
 

@@ -85,8 +85,8 @@ def all_reduce_flags(
         gradients: What it has found.
         must_read: Whether to read the answer even on an accelerator.
     """
-    having, failed = gradients.having > 0, False
-    ours = np.stack([*gradients[:4], gradients.form**2], 1)
+    has, lacks, is_fragile, form, unsure = gradients
+    having, failed, ours = has > 0, False, np.stack([has, lacks, is_fragile, form, form**2], 1)
     unreduced: list[int] = []
     unlike: list[int] = []
     for peers, device, members in groups:
@@ -94,7 +94,7 @@ def all_reduce_flags(
         message = torch.from_numpy(rows).to(device, non_blocking=True)
         dist.all_reduce(message, group=peers.group)
         must_read = must_read or trouble or failed
-        if device.type == "cpu" or must_read or gradients.unsure[members].any():
+        if device.type == "cpu" or must_read or unsure[members].any():
             answers = message.cpu().numpy()
             has, lacks, is_fragile, total, squares = answers[:-1].T
             is_unreduced = (is_fragile > 0) & (lacks > 0) & (has > 0)

@@ -10,7 +10,7 @@ import torch
 from benchmarks import torch_host
 from benchmarks.shapes import llama3_8b
 from muon_parity.oracle import Rule
-from muon_torch import private
+from muon_torch import Muon, private
 from muon_torch.plan import schedule
 from tests.torch_twin.layouts import fsdp
 from tests.torch_twin.ranks import run_on_ranks
@@ -82,6 +82,29 @@ def test_a_plan_that_was_made_in_inference_mode_serves_outside_it(options):
     model, limit = bag(w=(6, 12), bias=(6,)), 5e-3 if options else GAUSSIAN
     trial = Trial(model, diagnostics=True, **options)
     trial.run(1, limit, step=torch.inference_mode()(trial.optimizer.step)).run(1, limit)
+
+
+def test_new_weights_are_noticed_while_a_counter_is_no_tensor():
+    weight = torch.nn.Parameter(torch.ones(8, 8))
+    optimizer = Muon([weight], master_weights=True)
+    weight.grad = torch.eye(8)
+    optimizer.step()
+    weight.grad, weight.data, optimizer.state[weight]["step"] = None, weight.data.bfloat16(), 1
+    weight.grad = torch.eye(8).bfloat16()
+    optimizer.step()
+    assert optimizer.state[weight]["step"] == 2 and optimizer.state[weight]["master"][0, 0] < 1
+
+
+def test_a_plan_goes_with_its_optimizer_and_needs_no_garbage_collection():
+    weight = torch.nn.Parameter(torch.ones(8, 8))
+    optimizer, weight.grad, alive = Muon([weight]), torch.eye(8), weakref.ref(weight)
+    gc.disable()
+    try:
+        optimizer.step()
+        del optimizer, weight
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def transposed(x):
