@@ -59,7 +59,7 @@ class Step:
         _count([operands.tensors[at] for at in plan.counters])
         for hooks in self._hooks:
             hooks.begin(operands, plan.members)
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, private.without_view_tracking():
             for device in plan.devices:
                 stack.enter_context(devices.full_precision(device))
             for action in plan.actions:

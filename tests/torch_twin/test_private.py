@@ -148,3 +148,10 @@ def _distributed_names():
 
 def test_the_distributed_names():
     run_on_ranks(_distributed_names, 4)
+
+
+def test_an_untracked_view_shares_its_memory():
+    x = nn.Parameter(torch.zeros(4))
+    with torch.no_grad(), private.without_view_tracking():
+        x.as_strided((2,), (2,), 1).add_(1)
+    assert x.tolist() == [0, 1, 0, 1] and private.write_count(x) == 0
