@@ -1,6 +1,7 @@
 """The private names of torch that we use. A test pins each of them."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import itertools
@@ -22,7 +23,8 @@ foreach_mul_ = torch._foreach_mul_
 fused_adamw_ = torch._fused_adamw_
 StridedShard = _StridedShard
 without_dispatch_modes = _disable_current_modes
-without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView  # Views then cost a third less.
+_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)  # It slows each view.
+without_view_tracking = functools.partial(torch._C._ExcludeDispatchKeyGuard, _TRACKING)
 
 # The attributes under which `torch.compile`, activation checkpointing and FSDP1 keep a module.
 WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
