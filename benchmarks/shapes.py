@@ -36,6 +36,13 @@ def llama3_8b(layers: int = 32) -> Shapes:
     return llama(layers, width=4096, hidden=14336, heads=32, kv_heads=8)
 
 
+def llama3_8b_rest() -> Shapes:
+    """Returns what AdamW trains in Llama-3-8B: the two tables and the gains."""
+    gains: Shapes = _repeat({"attn_norm": (4096,), "mlp_norm": (4096,)}, 32)
+    tables: Shapes = dict.fromkeys(["embed.weight", "lm_head.weight"], (128256, 4096))
+    return gains | tables | {"norm.weight": (4096,)}
+
+
 def mixture_of_experts(
     layers: int = 2, width: int = 512, hidden: int = 192, experts: int = 16
 ) -> Shapes:

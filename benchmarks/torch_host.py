@@ -2,9 +2,10 @@
 
     python -m benchmarks.torch_host
 
-Llama-3-8B's blocks are sharded by FSDP2 over simulated ranks, as tensors without data. Each step
-has new gradients and a new rate. Launches, products and collectives are stubbed, so what remains is
-the Python between them. AdamW runs on the same DTensors, with its fused kernel stubbed likewise.
+Llama-3-8B's blocks are sharded by FSDP2 over simulated ranks, as tensors without data on
+H100s. Each step has new gradients and a new rate. Launches, products and collectives are stubbed,
+so what remains is the Python between them. AdamW runs on the same DTensors, with its fused kernel
+stubbed likewise.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks import torch_mesh_peers as peers
 from benchmarks.shapes import Shapes, llama3_8b
+from muon_torch import devices
 from muon_torch.backends.triton import launch
 
 RANKS = 8, 64, 256
@@ -52,7 +54,7 @@ class _Stubs:
     def wait(self) -> None:
         """Stands for the end of a collective."""
 
-    def product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def product(self, a: torch.Tensor, b: torch.Tensor, **_: Any) -> torch.Tensor:
         """Stands for `torch.bmm`."""
         self.count += 1
         return torch.empty(a.shape[0], a.shape[1], b.shape[2], dtype=a.dtype, device=a.device)
@@ -67,6 +69,7 @@ def _stubbed(stubs: _Stubs) -> Iterator[None]:
     with (
         mock.patch.multiple(launch, launch=stubs.launch, check_supported=mock.DEFAULT),
         mock.patch.multiple(dist, all_to_all_single=stubs.launch, all_reduce=stubs.launch),
+        mock.patch.object(devices, "architecture", lambda _: "sm_90"),
         mock.patch.object(torch, "bmm", stubs.product),
         mock.patch.object(torch.Tensor, "add_", stubs.launch),
         mock.patch("muon_torch.private.foreach_copy_", stubs.launch),

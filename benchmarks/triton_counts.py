@@ -1,8 +1,8 @@
-"""Counts what the Triton step costs for Llama-3-8B. It needs no GPU.
+"""Counts what the Triton step costs for Llama-3-8B on an H100. It needs no GPU.
 
-The step runs on tensors without data, which gives its launches, its memory, and the bytes of
-torch's own operations. The bytes of an element-wise kernel are counted load by load in Triton's
-interpreter, on a few rows of each of the model's widths.
+The step runs on tensors without data, which gives its launches, its FLOPs, its memory, and the
+bytes of torch's own operations. The bytes of an element-wise kernel are counted load by load in
+Triton's interpreter, on a few rows of each of the model's widths.
 """
 
 import collections
@@ -19,17 +19,39 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpreterBuilder
 
 import muon_torch
-from benchmarks.shapes import Shapes, llama3_8b
+from benchmarks.shapes import Shapes, llama3_8b, llama3_8b_rest
 from benchmarks.torch_mesh_meter import Meter
+from muon_core import tuning
 from muon_kernels import symmetric
+from muon_torch import devices
 from muon_torch.backends.triton import launch
 
+CARD = "sm_90"
 _ROWS = 4
+
+
+class Recipe(NamedTuple):
+    """Some parameters, their type, and the options that differ from the defaults."""
+
+    shapes: Shapes
+    dtype: torch.dtype
+    options: dict[str, Any]
+
+
+RECIPES = {
+    "Muon, float32": Recipe(llama3_8b(), torch.float32, {}),
+    "Muon, bfloat16": Recipe(llama3_8b(), torch.bfloat16, {}),
+    "Muon, bfloat16, int8 momentum": Recipe(
+        llama3_8b(), torch.bfloat16, {"momentum_dtype": "int8"}
+    ),
+    "AdamW, bfloat16": Recipe(llama3_8b_rest(), torch.bfloat16, {"rules": {"*": "adamw"}}),
+}
 
 
 class Counts(NamedTuple):
     """One steady step. `bytes` is for each parameter, outside the matrix products."""
 
+    flops: int
     bytes: float
     launches: int
     host_reads: int
@@ -37,9 +59,16 @@ class Counts(NamedTuple):
 
 
 class _Traffic(Meter):
-    """Also counts torch's kernels, and the bytes of those that are no products."""
+    """Also counts torch's kernels and ours, and the bytes of torch's that are no products."""
 
     launches = bytes = 0
+
+    def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+        """Stands for one of our kernels."""
+        self.launches += 1
+        if kernel is symmetric.kernel:
+            inner = arguments[kernel.arg_names.index("inner")]
+            self.flops += 2 * programs * options["height"] * options["width"] * inner
 
     def __torch_dispatch__(
         self,
@@ -61,14 +90,17 @@ class _Traffic(Meter):
         return result
 
 
-def _optimizer(shapes: Shapes, device: str) -> muon_torch.Muon:
-    params = {name: torch.ones(shape, device=device) for name, shape in shapes.items()}
+def _optimizer(recipe: Recipe, device: str) -> muon_torch.Muon:
+    shapes, dtype, options = recipe
+    params = {name: torch.ones(x, dtype=dtype, device=device) for name, x in shapes.items()}
     for param in params.values():
         param.requires_grad_().grad = torch.ones_like(param)
-    return muon_torch.Muon(params, weight_decay=0.1, ns_kernel="triton", ns_dtype="float16")
+    return muon_torch.Muon(
+        params, weight_decay=0.1, ns_kernel="triton", ns_dtype="float16", **options
+    )
 
 
-def kernel_bytes(columns: int) -> float:
+def kernel_bytes(recipe: Recipe, columns: int) -> float:
     """Returns what the element-wise kernels load and store for each entry of rows this long."""
     moved = collections.Counter[str]()
 
@@ -85,38 +117,59 @@ def kernel_bytes(columns: int) -> float:
         if kernel is not symmetric.kernel:
             real_launch(kernel, *arguments, **options)
 
-    real_launch, optimizer = launch.launch, _optimizer({"w": (_ROWS, columns)}, "cpu")
+    real_launch = launch.launch
+    optimizer = _optimizer(recipe._replace(shapes={"w": (_ROWS, columns)}), "cpu")
     spies = {"create_masked_load": 0, "create_masked_store": 1}
-    with (
-        mock.patch.multiple(InterpreterBuilder, **{k: counting(k, at) for k, at in spies.items()}),
-        mock.patch.object(launch, "launch", without_products),
-    ):
-        optimizer.step()
+    with mock.patch.object(launch, "launch", without_products):
+        optimizer.step()  # The first one writes the tables.
+        counters = {name: counting(name, at) for name, at in spies.items()}
+        with mock.patch.multiple(InterpreterBuilder, **counters):
+            optimizer.step()
     return moved.total() / (_ROWS * columns)
 
 
-def count(shapes: Shapes) -> Counts:
-    """Counts a step on float32 weights of these shapes."""
-    optimizer, launches = _optimizer(shapes, "meta"), mock.Mock(return_value=None)
-
-    def record(*_: Any, **__: Any) -> None:
-        launches()  # Recording the arguments would keep their memory.
-
-    with mock.patch.multiple(launch, launch=record, check_supported=mock.DEFAULT):
-        optimizer.step()
-        launches.reset_mock()
-        with _Traffic() as meter:
+def count(recipe: Recipe) -> Counts:
+    """Counts a step."""
+    optimizer = _optimizer(recipe, "meta")
+    for meter in _Traffic(), _Traffic():
+        with (
+            mock.patch.multiple(launch, launch=meter.launch, check_supported=mock.DEFAULT),
+            mock.patch.object(devices, "architecture", return_value=CARD),
+            meter,
+        ):
             optimizer.step()
     by_width = collections.Counter[int]()
-    for shape in shapes.values():
+    for shape in recipe.shapes.values():
         by_width[shape[-1]] += math.prod(shape)
-    moved = meter.bytes + sum(kernel_bytes(width) * size for width, size in by_width.items())
-    total = meter.launches + launches.call_count
-    return Counts(moved / by_width.total(), total, meter.host_reads, meter.peak_bytes)
+    moved = meter.bytes + sum(kernel_bytes(recipe, n) * size for n, size in by_width.items())
+    per_parameter = moved / by_width.total()
+    return Counts(meter.flops, per_parameter, meter.launches, meter.host_reads, meter.peak_bytes)
+
+
+def peer_flops(shapes: Shapes) -> int:
+    """Runs `gram-newton-schulz` without data, and counts it as if it had our tiles."""
+    from gram_newton_schulz import gram_newton_schulz as peer
+
+    meter = Meter()
+
+    def on_tiles(a: torch.Tensor, _: torch.Tensor, **__: Any) -> torch.Tensor:
+        count, side, inner = a.shape
+        tiling = tuning.product(CARD, count, side, 16, True).tiling
+        meter.flops += 2 * count * tiling.programs(side) * tiling.height * tiling.width * inner
+        return a.new_empty(count, side, side)
+
+    iteration = peer.GramNewtonSchulz(ns_use_kernels=False, compile_kwargs=None)
+    with mock.patch.multiple(peer._TORCH_BACKEND, sym_mm=on_tiles, sym_baddbmm=on_tiles), meter:
+        for shape, alike in collections.Counter(shapes.values()).items():
+            iteration(torch.empty(alike, *shape, device="meta"))
+    return meter.flops
 
 
 if __name__ == "__main__":
-    counts = count(llama3_8b())
-    print(f"{counts.bytes:.1f} bytes for each parameter outside the products")
-    print(f"{counts.launches:,} launches, {counts.host_reads} reads on the host")
-    print(f"{counts.workspace_bytes / 1e9:.2f} GB of work space")
+    print("| half and weights | TFLOP | bytes | launches | reads on the host | work space, GB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for title, chosen in RECIPES.items():
+        x = count(chosen)
+        cells = f"{x.flops / 1e12:.1f}", f"{x.bytes:.1f}", f"{x.launches:,}", str(x.host_reads)
+        print("|", " | ".join([title, *cells, f"{x.workspace_bytes / 1e9:.2f}"]), "|")
+    print(f"\ngram-newton-schulz with the same tiles: {peer_flops(llama3_8b()) / 1e12:.1f} TFLOP")

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from muon_core import tuning
 from muon_core.errors import FLOAT_DTYPES, check_choice
 
 
@@ -24,6 +25,8 @@ class Backend:
         dtype: The default type of its products; None lets the platform decide.
         tile: The side of the tiles of its symmetric products; None lets the platform decide.
         workspace: The bytes that one batch may fill. None leaves that to `bucket_bytes`.
+        shares: Whether matrices with one short side share their n x n products in half precision.
+        fuses_variants: Whether its first stage has the variants that it covers built in.
         gpu_only: Whether a JAX program gets the plain one when it is compiled for a CPU or a TPU.
         falls_back: Whether a variant that it does not cover gets the plain stages, and no error.
         fixed_order: Whether the bits must not depend on the platform or on how a matrix is stored.
@@ -38,6 +41,8 @@ class Backend:
     dtype: str | None = None
     tile: int | None = None
     workspace: int | None = None
+    shares: bool = False
+    fuses_variants: bool = False
     gpu_only: bool = False
     falls_back: bool = False
     fixed_order: bool = False
@@ -62,7 +67,15 @@ class Backend:
 
 
 PLAIN = Backend("plain")
-TRITON = Backend("triton", tile=128, workspace=1_600_000_000, gpu_only=True, falls_back=True)
+TRITON = Backend(
+    "triton",
+    tile=tuning.PLANNED_TILE,
+    workspace=tuning.WORKSPACE,
+    shares=True,
+    fuses_variants=True,
+    gpu_only=True,
+    falls_back=True,
+)
 EXACT = Backend(
     "exact",
     "reproducible=True",
@@ -109,9 +122,9 @@ CHECK_LIMITS = {"float16": 2e-2, "bfloat16": 1e-1}
 def stand_in_shape(rows: int, columns: int) -> tuple[int, int]:
     """Returns the shape on which the first-use check tries the kernels for such a matrix.
 
-    Tilings change only at powers of two, so each side stays between the same two, up to a little
-    over 512 for the shorter and 1024 for the longer. It also keeps whether 8 and 16 divide it. The
-    sides move apart, so that an oblong matrix gets the products of any other.
+    Schedules and element-wise tiles change only at powers of two, so each side stays between the
+    same two, up to a little over 512 for the shorter and 1024 for the longer. It also keeps whether
+    8 and 16 divide it. The sides move apart, so that an oblong matrix stays oblong.
     """
     short, long = sorted((rows, columns))
     floor, ceiling = 2 ** (short.bit_length() - 1), 2 ** (long - 1).bit_length()

@@ -12,6 +12,7 @@ import numpy as np
 from muon_core import backends, coefficients, scalings
 from muon_core.errors import FLOAT_DTYPES, bad_value, check_choice
 from muon_core.errors import HALF_DTYPES as HALF_DTYPES
+from muon_core.tuning import Tiling
 from muon_core.variants import Variant, enabled
 
 # The ranges of numbers: a test, and the words for it.
@@ -55,6 +56,7 @@ class Iteration:
         backend: What supplies the arithmetic.
         optax_eps: Whether eps acts as in Optax, which the drop-in must follow: it is added to the
             norm, and it bounds the preconditioner of the matrix before normalization.
+        tried: The form of the symmetric kernel that the first-use check is trying.
     """
 
     rows: tuple[coefficients.Row, ...]
@@ -63,12 +65,18 @@ class Iteration:
     preconditioning: str
     backend: backends.Backend
     optax_eps: bool = False
+    tried: Tiling | None = None
 
     def dtype_on(self, platform: str, param_dtype: str) -> str:
         """Returns the type of the products for such a parameter on a platform."""
         if dtype := self.dtype or self.backend.dtype:
             return dtype
         return "float64" if param_dtype == "float64" else _DEFAULT_NS_DTYPE[platform]
+
+    def shares_on(self, platform: str, param_dtype: str) -> bool:
+        """Says whether such parameters share their n x n products with those of one short side."""
+        is_half = self.dtype_on(platform, param_dtype) in HALF_DTYPES
+        return self.backend.shares and is_half and self.preconditioning == "frobenius"
 
 
 @dataclasses.dataclass(frozen=True)

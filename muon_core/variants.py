@@ -81,6 +81,7 @@ VARIANTS = (
         value="int8",
         neuron_slots=("momentum_scale",),
         advances=True,
+        backends=(PLAIN, TRITON),
     ),
     Variant("dion", "dion_fraction", advances=True, in_exchange=True),
     Variant("int8_wire", "wire_dtype", in_exchange=True, has_hooks=False, must_agree=False),

@@ -4,6 +4,7 @@ Each process checks alone, so none ever waits for another.
 """
 
 import concurrent.futures
+import dataclasses
 import functools
 import importlib.util
 import warnings
@@ -13,12 +14,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from muon_core import tuning
 from muon_core.arithmetic import dion
 from muon_core.backends import CHECK_LIMITS, CHECK_STEPS, check_failed, stand_in_shape, wants_check
 from muon_core.errors import HALF_DTYPES
 from muon_core.matrix import Matrix, View
 from muon_core.newton_schulz.plan import ns_plan
 from muon_core.options import Iteration, Options
+from muon_jax.backends import target
 from muon_jax.backends.newton_schulz import orthogonalize_slabs
 from muon_jax.backends.target import default_platform
 
@@ -30,11 +33,13 @@ class _Case(NamedTuple):
         shape: Its outputs and inputs.
         inputs_first: Whether it is stored as its transpose.
         options: The type, method and preconditioning of its iteration.
+        tiling: One of the kernel's forms that it could get, in a launch of any size.
     """
 
     shape: tuple[int, int]
     inputs_first: bool
     options: Options
+    tiling: tuning.Tiling
 
 
 def iteration(
@@ -78,7 +83,9 @@ def _cases(
                     ns_steps=CHECK_STEPS,
                     preconditioning=tuned.preconditioning,
                 )
-                yield from (_Case(stand_in_shape(rows, columns), x, options) for x in orders)
+                for tiling in tuning.forms(target.architecture(), rows, columns):
+                    shape = stand_in_shape(rows, columns)
+                    yield from (_Case(shape, x, options, tiling) for x in orders)
 
 
 @functools.cache
@@ -104,7 +111,8 @@ def _fault(case: _Case) -> str | None:
     view = View.of("", stored, Matrix(0, 1) if case.inputs_first else Matrix(1, 0))
 
     def run(kernel: str) -> np.ndarray:
-        rest = [view], case.options.eps, case.options.iteration(kernel), default_platform()
+        iteration = dataclasses.replace(case.options.iteration(kernel), tried=case.tiling)
+        rest = [view], case.options.eps, iteration, default_platform()
         batch = np.stack([x, -x]).astype(np.float32)
         return np.asarray(jax.jit(lambda x: orthogonalize_slabs([x], *rest)[0])(batch))
 

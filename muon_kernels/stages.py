@@ -1,7 +1,4 @@
-"""The element-wise stages of the step. One launch covers many slabs, through a table.
-
-For each slab and operand the table has two numbers: which tensor the slab is in, and its offset
-there. The operand itself is either the int64 addresses of all tensors, or the only tensor.
+"""The element-wise stages of Muon's half. One launch covers many slabs, through a table.
 
 `advance` leaves each shard of a slab *encoded*, in 2-byte units: first its entries, and then two
 float32 numbers for each run of `width` entries in a row. One is the power of two that the run was
@@ -14,44 +11,10 @@ Every kernel works on tiles of `height` x `width` entries, and computes in float
 import triton
 import triton.language as tl
 
+from muon_kernels import arithmetic, tables
+
 # A table begins with these numbers for each shard of a slab, where the owner reads it.
 SHARD_FIELDS = tl.constexpr(5)  # First row, rows, first column, columns, where the scales begin.
-
-
-def as_arguments(values: list[int]) -> tuple[int, ...]:
-    """Returns a table's entries in a form that Triton gives one type, and never recompiles for."""
-    return tuple([2**62 + 16 * value for value in values])
-
-
-@triton.jit
-def fill(table: tl.tensor, arguments: tl.tuple, count: tl.constexpr) -> None:
-    """Writes a table from a launch's arguments. A CUDA graph keeps those with it."""
-    for i in tl.static_range(count):
-        tl.store(table + i, (arguments[i] - 2**62) >> 4)
-
-
-@triton.jit
-def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """Sets out from the nearer end, as torch does, so that a large far one cannot swamp it."""
-    return tl.where(
-        weight < 0.5, start + weight * (end - start), end - (1 - weight) * (end - start)
-    )
-
-
-@triton.jit
-def _pointer(
-    source: tl.tensor, entry: tl.tensor, dtype: tl.constexpr, aligned: tl.constexpr
-) -> tl.tensor:
-    offset = tl.load(entry + 1)
-    if aligned:
-        offset = tl.multiple_of(offset, 128 // dtype.primitive_bitwidth)
-    if source.dtype.element_ty == tl.int64:
-        first = tl.load(source + tl.load(entry)).to(tl.pointer_type(dtype))
-        if aligned:
-            first = tl.multiple_of(first, 16)
-    else:
-        first = source
-    return first + offset
 
 
 @triton.jit
@@ -68,49 +31,16 @@ def _tile(
 
 
 @triton.jit
-def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Rounds to the nearest. The interpreter would truncate to bfloat16, unless told how."""
-    if dtype == tl.bfloat16:
-        bits = x.to(tl.int32, bitcast=True)
-        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        return bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
-    else:
-        return x.to(dtype)
-
-
-@triton.jit
-def _hash(x: tl.tensor, constants: tl.tuple) -> tl.tensor:
-    """Mixes the low 32 bits of int64 numbers."""
-    x &= 0xFFFFFFFF
-    x = (x ^ x >> 16) * constants[2] & 0xFFFFFFFF
-    x = (x ^ x >> 15) * constants[3] & 0xFFFFFFFF
-    return x ^ x >> 16
-
-
-@triton.jit
-def _at_random(
-    x: tl.tensor, step: tl.tensor, indices: tl.tensor, constants: tl.tuple, dtype: tl.constexpr
-) -> tl.tensor:
-    """Is `at_random` of `muon_core.arithmetic.rounding`, given its seed and its three constants."""
-    counters = _hash(step.to(tl.int64) * constants[1] + constants[0], constants) + indices
-    bits, noise = x.to(tl.int32, bitcast=True), _hash(counters, constants)
-    if dtype == tl.bfloat16:
-        rounded = (bits + (noise >> 16).to(tl.int32)) >> 16 << 16
-    else:
-        exponent = tl.maximum(bits >> 23 & 255, 127 - 14) - 10
-        spacings = tl.abs(x) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-        below = tl.floor(spacings)
-        is_up = spacings - below >= 1 - (noise >> 8).to(tl.float32) * 2.0**-24
-        size = tl.where(is_up, below + 1, below) * (exponent << 23).to(tl.float32, bitcast=True)
-        rounded = size.to(tl.int32, bitcast=True) | bits >> 31 << 31
-    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
-
-
-@triton.jit
 def _in_part(row: tl.tensor, period: tl.tensor, start: tl.tensor, size: tl.tensor) -> tl.tuple:
     """Returns which matrix of a part holds this row of the slab, and as which of its rows."""
     offset = row % period - start
     return tl.where(offset < 0, -1, offset // size), row // period * size + offset % size
+
+
+@triton.jit
+def _by_row(source: tl.tensor, entry: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Returns a float32 for each row, from an operand that has them side by side."""
+    return tl.load(tables.pointer(source, entry, tl.float32, False) + row, row < rows, 1.0)
 
 
 @triton.jit
@@ -119,6 +49,10 @@ def advance(
     grads: tl.tensor,
     momenta: tl.tensor,
     buffer: tl.tensor,
+    old_scales: tl.tensor,
+    new_scales: tl.tensor,
+    thresholds: tl.tensor,
+    peaks: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     grad_strides: tl.tuple,
@@ -135,36 +69,50 @@ def advance(
 ) -> None:
     """Moves the momentum, and encodes what to orthogonalize unless `sent_type` is None.
 
-    The table has each slab's gradient, momentum and place in the buffer.
+    The table has a slab's place in each of three operands, and for int8 momentum in four more. Its
+    new scales depend on whole rows. So a first launch changes nothing but `peaks`, which it raises
+    to the largest exponent of each row.
     """
     slab, row, column, run = _tile(rows, columns, height, width)
     inside = (row < rows) & (column < columns)
-    table += 6 * slab
-    grad_at = _pointer(grads, table, grad_type, aligned)
+    table += (6 if old_scales is None else 14) * slab
+    grad_at = tables.pointer(grads, table, grad_type, aligned)
     grad_at += row * grad_strides[0] + column * grad_strides[1]
-    momentum_at = _pointer(momenta, table + 2, momentum_type, aligned)
+    momentum_at = tables.pointer(momenta, table + 2, momentum_type, aligned)
     momentum_at += row * momentum_strides[0] + column * momentum_strides[1]
 
     grad = tl.load(grad_at, inside, 0.0).to(tl.float32)
-    old = tl.load(momentum_at, inside, 0.0).to(tl.float32)
-    new = _narrow(_lerp(old, grad, weight), momentum_type)
-    tl.store(momentum_at, new, inside)
+    x = tl.load(momentum_at, inside, 0.0).to(tl.float32)
+    if old_scales is not None:
+        x = arithmetic.from_int8(x, _by_row(old_scales, table + 6, row, rows))
+    x = arithmetic.lerp(x, grad, weight)
+    if peaks is not None:
+        peak_at = tables.pointer(peaks, table + 12, tl.int32, False) + row
+        largest = tl.max(arithmetic.exponents(x), 1, keep_dims=True)
+        tl.atomic_max(peak_at, largest, row < rows, sem="relaxed")
+    elif new_scales is not None:
+        threshold = tl.load(tables.pointer(thresholds, table + 10, tl.float32, False))
+        codes = arithmetic.to_int8(x, _by_row(new_scales, table + 8, row, rows), threshold)
+        tl.store(momentum_at, codes, inside)
+    else:
+        new = arithmetic.narrow(x, momentum_type)
+        tl.store(momentum_at, new, inside)
+        x = new.to(tl.float32)
 
     if sent_type is not None:
-        x = new.to(tl.float32)
         if nesterov:
-            x = _lerp(x, grad, weight)
+            x = arithmetic.lerp(x, grad, weight)
         # The largest entry of each run lands between 2^14 and 2^15.
         peak = tl.max(tl.abs(x), 1, keep_dims=True)
-        exponent = tl.maximum((peak.to(tl.int32, bitcast=True) >> 23 & 255) - 14, 1)
-        rounded = _narrow(x * ((254 - exponent) << 23).to(tl.float32, bitcast=True), sent_type)
-        sent = _pointer(buffer, table + 4, sent_type, aligned)
+        exponent = tl.maximum(arithmetic.exponents(peak) - 14, 1)
+        rounded = arithmetic.narrow(x * arithmetic.power(254 - exponent), sent_type)
+        sent = tables.pointer(buffer, table + 4, sent_type, aligned)
         tl.store(sent + row * columns + column, rounded, inside)
 
         x = rounded.to(tl.float32)
         scales = (sent + scales_start).to(tl.pointer_type(tl.float32))
         scales += 2 * (row * tl.cdiv(columns, width) + run)
-        tl.store(scales, (exponent << 23).to(tl.float32, bitcast=True), row < rows)
+        tl.store(scales, arithmetic.power(exponent), row < rows)
         tl.store(scales + 1, tl.sum(x * x, 1, keep_dims=True), row < rows)
 
 
@@ -244,7 +192,7 @@ def normalize(
     inside = ours & (column < columns)
     x = tl.load(encoded + row * columns + column, inside, 0.0).to(tl.float32) * factor
     out += matrix * out_strides[0] + out_row * out_strides[1] + first_column + column
-    tl.store(out, _narrow(x, out.dtype.element_ty), inside)
+    tl.store(out, arithmetic.narrow(x, out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -285,35 +233,31 @@ def apply(
     slab, row, column, _ = _tile(rows, columns, height, width)
     inside = (row < rows) & (column < columns)
     table += (10 + 2 * (index_strides is not None)) * slab
-    direction_at = _pointer(directions, table, direction_type, aligned)
+    direction_at = tables.pointer(directions, table, direction_type, aligned)
     direction_at += row * direction_strides[0] + column * direction_strides[1]
-    weight_at = _pointer(weights, table + 2, weight_type, aligned)
+    weight_at = tables.pointer(weights, table + 2, weight_type, aligned)
     weight_at += row * weight_strides[0] + column * weight_strides[1]
 
     x = gain * tl.load(direction_at, inside, 0.0).to(tl.float32)
     if gain_stride is not None:
-        gain_at = _pointer(gains, table + 6, tl.float32, False) + row * gain_stride
+        gain_at = tables.pointer(gains, table + 6, tl.float32, False) + row * gain_stride
         x *= tl.load(gain_at, row < rows, 0.0)
     w = tl.load(weight_at, inside, 0.0).to(tl.float32)
-    if master_strides is not None:  # A master counts unless something else has changed its weight.
-        master_at = _pointer(masters, table + 4, tl.float32, aligned)
+    if master_strides is not None:
+        master_at = tables.pointer(masters, table + 4, tl.float32, aligned)
         master_at += row * master_strides[0] + column * master_strides[1]
-        master = tl.load(master_at, inside, 0.0)
-        w = tl.where(_narrow(master, weight_type).to(tl.float32) == w, master, w)
+        w = arithmetic.current(w, tl.load(master_at, inside, 0.0), weight_type)
 
-    decayed = w
-    if cautious:
-        decayed = tl.where((x > 0) & (w < 0) | (x < 0) & (w > 0), 0.0, w)
     if rate_at is not None:
         rate = tl.load(rate_at).to(tl.float32)
-    w -= rate * (x + decay * decayed)
+    w = arithmetic.stepped(w, x, rate, decay, cautious)
     if factor_stride is not None:
-        factor_at = _pointer(factors, table + 8, tl.float32, False) + row * factor_stride
+        factor_at = tables.pointer(factors, table + 8, tl.float32, False) + row * factor_stride
         w *= tl.load(factor_at, row < rows, 0.0)
     if index_strides is not None:
-        step = tl.load(tl.load(weights + tl.load(table + 10)).to(tl.pointer_type(tl.float32)))
+        step = tables.step(weights, table + 10)
         indices = tl.load(table + 11) + row * index_strides[0] + column * index_strides[1]
-        w = _at_random(w, step, indices, random_constants, weight_type)
+        w = arithmetic.at_random(w, step, indices, random_constants, weight_type)
     if master_strides is not None:
         tl.store(master_at, w, inside)
-    tl.store(weight_at, _narrow(w, weight_type), inside)
+    tl.store(weight_at, arithmetic.narrow(w, weight_type), inside)

@@ -1,43 +1,81 @@
 """A kernel for batched matrix products that are known to be symmetric.
 
 Each program computes one tile on or below the diagonal and writes it twice, which nearly halves
-the arithmetic.
+the arithmetic. `muon_core.tuning` chooses among its forms.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 
-class Tiling(NamedTuple):
-    """How a product is cut up, under the names that the kernel's launch takes."""
+@triton.jit
+def _block(index: tl.tensor, side: tl.tensor, group: tl.constexpr) -> tl.tuple:
+    """Returns the row and column of a block in a lower triangle that is `side` blocks high.
 
-    tile: int
-    depth: int
-    num_warps: int
-    num_stages: int
-
-
-def choose_tiling(size: int, itemsize: int) -> Tiling:
-    """Returns the tiling of a (size, size) result.
-
-    Nothing is timed, so every rank and every run sums in the same order. All choices fit in 99 KiB
-    of shared memory, the least that a GPU from Ampere on gives a block.
+    The triangle is walked in bands of `group` rows, each column by column. Programs that run at the
+    same time then read few different rows of both operands, which stay in the cache.
     """
-    if size <= 32:
-        return Tiling(tile=32, depth=32, num_warps=2, num_stages=2)
-    if itemsize == 4:
-        return Tiling(tile=64, depth=32, num_warps=4, num_stages=2)
-    if size < 512:
-        return Tiling(tile=64, depth=64, num_warps=4, num_stages=3)
-    return Tiling(tile=128, depth=64, num_warps=8, num_stages=3)
+    top = index * 0
+    while (top + group) * (top + group + 1) // 2 <= index:
+        top += group
+    index -= top * (top + 1) // 2
+    rows = tl.minimum(side - top, group)
+    column = tl.minimum(index // rows, top)
+    index -= column * rows
+    while index >= rows:  # From the diagonal on, each column begins one row lower.
+        index -= rows
+        top, rows, column = top + 1, rows - 1, column + 1
+    return top + index, column
 
 
-def tile_count(size: int, tiling: Tiling) -> int:
-    """Returns how many programs one matrix needs."""
-    side = triton.cdiv(size, tiling.tile)
-    return side * (side + 1) // 2
+@triton.jit
+def _copied(
+    x: tl.tensor, matrix: tl.tensor, row: tl.tensor, term: tl.tensor, by_columns: tl.constexpr
+) -> tl.tensor:
+    """Returns some rows and terms of a descriptor's matrix. Beyond its edges they are zeros."""
+    if by_columns:
+        return x.load([matrix, term, row]).reshape(x.block_shape[1], x.block_shape[2]).T
+    else:
+        return x.load([matrix, row, term]).reshape(x.block_shape[1], x.block_shape[2])
+
+
+@triton.jit
+def _plus(total: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
+    """Leaves the compiler no choice of what to fuse, so that all forms round alike."""
+    return tl.fma(tl.cast(factor, tl.float32), term.to(tl.float32), total)
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    c: tl.tensor,
+    d: tl.tensor,
+    out: tl.tensor,
+    matrix: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    size: tl.tensor,
+    factors: tl.tuple,
+) -> None:
+    """Adds the other terms to a square tile, rounds it once, and writes it to both sides."""
+    if left <= top:
+        # Only a tile's corner needs 64 bits, which leaves the registers to the sums.
+        rows, columns = tl.arange(0, total.shape[0])[:, None], tl.arange(0, total.shape[0])[None, :]
+        below = (matrix * size + top) * size + left
+        within, inside = rows * size + columns, (rows < size - top) & (columns < size - left)
+        total *= factors[0]
+        if c is not None:
+            total = _plus(total, factors[1], tl.load(c + below + within, inside, 0.0))
+        if d is not None:
+            total = _plus(total, factors[2], tl.load(d + below + within, inside, 0.0))
+            total += tl.where(rows - columns == left - top, factors[3], 0.0)
+        result = total.to(out.dtype.element_ty)
+        if left == top:
+            result = tl.where(rows >= columns, result, result.T)
+        else:  # Only the last rows and columns of a matrix are ragged, and `left` is not there.
+            above = (matrix * size + left) * size + top
+            tl.store(out + above + within, result.T, columns < size - top)
+        tl.store(out + below + within, result, inside)
 
 
 @triton.jit
@@ -45,75 +83,72 @@ def kernel(
     a: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
+    d: tl.tensor,
     out: tl.tensor,
     a_strides: tl.tuple,
     b_strides: tl.tuple,
-    c_strides: tl.tuple,
     size: tl.tensor,
     inner: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
     gamma: tl.tensor,
     delta: tl.tensor,
-    tile: tl.constexpr,
+    height: tl.constexpr,
+    width: tl.constexpr,
     depth: tl.constexpr,
+    group: tl.constexpr,
+    tma: tl.constexpr,
     dense: tl.constexpr,
     by_columns: tl.constexpr,
 ) -> None:
-    """Writes alpha a b^T + beta c + gamma b + delta I to `out`, which is contiguous.
+    """Writes alpha a b^T + beta c + gamma d + delta I to `out`.
 
-    c, or gamma and delta, may be None. Torch passes any strides, and Triton sees what divides them.
-    jax-triton hides that, which would leave every load narrow. So JAX passes no strides, but in
-    `dense` a number that divides both sizes, for contiguous operands that may lie `by_columns`.
+    `out`, c and d are contiguous. Without c there is no beta, and without d no gamma or delta.
+
+    With `tma`, a and b are descriptors of the operands as they lie in memory, which may be
+    `by_columns`. Otherwise torch passes any strides, and Triton sees what divides them. jax-triton
+    hides that, which would leave every load narrow. So JAX passes no strides, but in `dense` a
+    number that divides both sizes, for contiguous operands.
     """
     if dense:
         size, inner = size // dense * dense, inner // dense * dense
         elements = tl.cast(size, tl.int64) * inner
         a_strides = (elements, 1, size) if by_columns else (elements, inner, 1)
-        b_strides, c_strides = a_strides, a_strides
+        b_strides = a_strides
 
-    # The p-th longest and the p-th shortest row of the triangle hold side + 1 tiles together, so
-    # one integer division finds a program's tile.
-    side = (size + tile - 1) // tile
-    tiles = side * (side + 1) // 2
-    matrix = (tl.program_id(0) // tiles).to(tl.int64)
-    pair = tl.program_id(0) % tiles // (side + 1)
-    place = tl.program_id(0) % tiles % (side + 1)
-    in_long_row = place < side - pair
-    tile_row = tl.where(in_long_row, side - 1 - pair, pair)
-    tile_column = tl.where(in_long_row, place, place - (side - pair))
+    side, parts = (size + width - 1) // width, width // height
+    blocks = side * (side + 1) // 2
+    matrix = tl.program_id(0) // parts // blocks
+    row, column = _block(tl.program_id(0) // parts % blocks, side, group)
+    top, left = row * width + tl.program_id(0) % parts * height, column * width
+    if top >= size:
+        return
 
-    # Every index that meets a stride is 64 bits wide.
-    rows = (tile_row * tile + tl.arange(0, tile)).to(tl.int64)[:, None]
-    columns = (tile_column * tile + tl.arange(0, tile)).to(tl.int64)[None, :]
-    terms = tl.arange(0, depth)
-    advance = tl.full((), depth, tl.int64)
-    b += matrix * b_strides[0]
-    b_tile = b + rows * b_strides[1] + columns * b_strides[2]
-    a += matrix * a_strides[0] + rows * a_strides[1] + terms.to(tl.int64)[None, :] * a_strides[2]
-    b += columns * b_strides[1] + terms.to(tl.int64)[:, None] * b_strides[2]
+    total = tl.full((height, width), 0.0, tl.float32)
+    if tma:
+        for start in range(0, inner, depth):
+            x = _copied(a, matrix, top, start, by_columns)
+            y = _copied(b, matrix, left, start, by_columns)
+            total = tl.dot(x, y.T, total, input_precision="ieee")
+    else:  # Every index that meets a stride is 64 bits wide.
+        rows = (top + tl.arange(0, height)).to(tl.int64)[:, None]
+        columns = (left + tl.arange(0, width)).to(tl.int64)[None, :]
+        terms, advance = tl.arange(0, depth), tl.full((), depth, tl.int64)
+        a += matrix.to(tl.int64) * a_strides[0] + rows * a_strides[1]
+        a += terms.to(tl.int64)[None, :] * a_strides[2]
+        b += matrix.to(tl.int64) * b_strides[0] + columns * b_strides[1]
+        b += terms.to(tl.int64)[:, None] * b_strides[2]
+        for start in range(0, inner, depth):
+            x = tl.load(a, (rows < size) & (terms[None, :] < inner - start), 0.0)
+            y = tl.load(b, (columns < size) & (terms[:, None] < inner - start), 0.0)
+            total = tl.dot(x, y, total, input_precision="ieee")
+            a += advance * a_strides[2]
+            b += advance * b_strides[2]
 
-    total = tl.full((tile, tile), 0.0, tl.float32)
-    for start in range(0, inner, depth):
-        left = tl.load(a, mask=(rows < size) & (terms[None, :] < inner - start), other=0.0)
-        right = tl.load(b, mask=(columns < size) & (terms[:, None] < inner - start), other=0.0)
-        total = tl.dot(left, right, total, input_precision="ieee")
-        a += advance * a_strides[2]
-        b += advance * b_strides[2]
-
-    inside = (rows < size) & (columns < size)
-    total *= alpha
-    if c is not None:
-        c += matrix * c_strides[0] + rows * c_strides[1] + columns * c_strides[2]
-        total += beta * tl.load(c, mask=inside, other=0.0).to(tl.float32)
-    if gamma is not None:
-        total += gamma * tl.load(b_tile, mask=inside, other=0.0).to(tl.float32)
-        total += tl.where(rows == columns, delta, 0.0)
-    result = total.to(out.dtype.element_ty)
-
-    out += matrix * size * size
-    if tile_row == tile_column:
-        result = tl.where(rows >= columns, result, tl.trans(result))
+    matrix, factors = matrix.to(tl.int64), (alpha, beta, gamma, delta)
+    if width == height:
+        _finish(total, c, d, out, matrix, top, left, size, factors)
     else:
-        tl.store(out + columns * size + rows, result, mask=inside)
-    tl.store(out + rows * size + columns, result, mask=inside)
+        first, second = total.reshape(height, 2, height).permute(0, 2, 1).split()
+        _finish(first, c, d, out, matrix, top, left, size, factors)
+        _finish(second, c, d, out, matrix, top, left + height, size, factors)

@@ -1,18 +1,35 @@
 """What the step needs to know and do about the kind of device that it runs on."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from muon_core import tuning
+
 
 def platform(device: torch.device) -> str:
     """Returns the cost model's name for the kind of device."""
-    if device.type == "cuda" and torch.version.hip:
-        is_mi200 = torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx90a")
-        return "mi200" if is_mi200 else "gpu"
+    if torch.version.hip and architecture(device) == "gfx90a":
+        return "mi200"
     return {"cpu": "torch cpu", "xla": "tpu"}.get(device.type, "gpu")
+
+
+@functools.cache
+def architecture(device: torch.device) -> str:
+    """Returns the name of a card in `muon_core.tuning`."""
+    if device.type != "cuda":
+        return tuning.ANY
+    card = torch.cuda.get_device_properties(device)
+    return card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+
+
+def interprets_triton() -> bool:
+    """Says whether Triton would run its kernels on the host."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from muon_core.backends import BACKENDS, TRITON, check_failed, stand_in_shape
+from muon_core.backends import BACKENDS, TRITON, check_failed
 from muon_core.options import Iteration, dtype_name, working_dtype
 from muon_torch.backends.newton_schulz import check_supported, orthogonalize_batches
 from muon_torch.backends.products import by_columns
@@ -58,9 +58,9 @@ def _as_one_operator(
     rows = tuple(zip(*(coefficients[i::3] for i in range(3)), strict=True))
     iteration = Iteration(rows, dtype, method, preconditioning, BACKENDS[backend])
     if is_auto and _is_candidate(x, iteration):
-        shape = stand_in_shape(*x.shape[1:])
-        use = first_use.Use(x.device, _ns_dtype(x, iteration), method, shape, by_columns(x))
-        works, fault = first_use.check(None, [use])
+        where = x.device, _ns_dtype(x, iteration), method
+        uses = first_use.products(*where, (x.shape[1], x.shape[2]), by_columns(x))
+        works, fault = first_use.check(None, uses)
         if works:
             iteration = dataclasses.replace(iteration, backend=TRITON)
         elif fault:

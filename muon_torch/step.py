@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from muon_core.arithmetic import lines as chosen_lines
+from muon_core.grouping import positions_by
 from muon_torch import adamw, backends, devices, offload, private, variants
 from muon_torch.backends.blocks import Blocks
 from muon_torch.backends.newton_schulz import orthogonalize_batches
@@ -44,6 +45,15 @@ class _Flight(NamedTuple):
     sent: torch.Tensor | None = None
 
 
+class _Owned(NamedTuple):
+    """Whole slabs in a buffer, and their view of it if they are in one piece."""
+
+    batch: Batch
+    parcels: Parcels
+    buffer: torch.Tensor
+    slabs: torch.Tensor | None = None
+
+
 class Step:
     """One run of a plan."""
 
@@ -51,7 +61,7 @@ class Step:
         self._plan, self._operands, self._hooks = plan, operands, hooks
         self._flights: dict[Message, _Flight] = {}
         self._blocks = Blocks()
-        self._spare: dict[Any, torch.Tensor] = {}
+        self._spare: dict[Any, list[torch.Tensor]] = {}
 
     def run(self) -> None:
         """Changes the state and the weights."""
@@ -69,6 +79,8 @@ class Step:
 
         for fused in plan.fused:
             adamw.fused_step(Batch(fused.first, operands), fused)
+        for alike in plan.launched:
+            backends.with_kernels().adamw(Batch(alike[0], operands), alike)
         for batch in (Batch(chunk, operands) for chunk in plan.unfused):
             with offload.on_device(batch):
                 _apply(batch, Update(batch.divide(adamw.direction(batch)), 1.0, batch.decay))
@@ -97,16 +109,17 @@ class Step:
                 self._spread(action)
 
     def _local(self, action: schedule.Local) -> None:
-        """A batch goes through all stages while it is in cache."""
-        batch, parcels = Batch(action.load.batch, self._operands), action.load.parcels
-        # Reusing the last buffer saves a CPU its page faults.
-        if (key := (action.size, action.dtype, batch.first.home)) not in self._spare:
+        """Batches go through all stages while they are in cache."""
+        # Reusing the last buffers saves a CPU its page faults.
+        if (key := tuple([stay.buffer for stay in action.stays])) not in self._spare:
             self._spare.clear()
-            self._spare[key] = torch.empty(action.size, dtype=action.dtype, device=key[2])
-        buffer = self._spare[key]
-        _advance(batch, parcels, buffer)
-        direction, sums = self._orthogonalize(batch.sent, parcels, buffer, action.whole.of(buffer))
-        _update(batch, batch.sent.divide(direction), sums)
+            self._spare[key] = [torch.empty(n, dtype=dtype, device=at) for n, dtype, at in key]
+        batches, owned = [Batch(stay.load.batch, self._operands) for stay in action.stays], []
+        for batch, stay, buffer in zip(batches, action.stays, self._spare[key], strict=True):
+            _advance(batch, stay.load.parcels, buffer)
+            owned.append(_Owned(batch.sent, stay.load.parcels, buffer, stay.whole.of(buffer)))
+        for batch, (direction, sums) in zip(batches, self._orthogonalize(owned), strict=True):
+            _update(batch, batch.sent.divide(direction), sums)
 
     def _gather(self, action: schedule.Gather) -> None:
         message, exchange = action.message, action.message.exchange
@@ -120,7 +133,7 @@ class Step:
         received, exchange = self._arrived(action.gather), action.scatter.exchange
         batches = [Batch(load.batch.sent, self._operands) for load in action.arriving]
         pairs = zip(batches, action.arriving, strict=True)
-        results = [self._orthogonalize(batch, load.parcels, received) for batch, load in pairs]
+        results = self._orthogonalize([_Owned(x, load.parcels, received) for x, load in pairs])
         del received
         sent = _empty(action.scatter.sent.size, exchange)
         for batch, load in zip(batches, action.leaving, strict=True):
@@ -150,31 +163,32 @@ class Step:
                 direction = batch.sent.divide(wire.read(parcels, buffer, batch.sent.blank()))
             _update(batch, direction, wire.read_sums(batch, sums, buffer) if sums else ())
 
-    def _orthogonalize(
-        self, batch: Batch, parcels: Parcels, buffer: torch.Tensor, slabs: Any = None
-    ) -> tuple[torch.Tensor, Tensors]:
-        """Returns the direction of whole slabs, and the variants' sums over it.
+    def _orthogonalize(self, owned: Sequence[_Owned]) -> list[tuple[torch.Tensor, Tensors]]:
+        """Returns each batch's direction, and the variants' sums over it. It may overwrite them."""
+        results: list[Any] = [None] * len(owned)
+        for same in positions_by(map(_company, owned)).values():
+            done = self._iterate([owned[i] for i in same])
+            for i, batch in ((i, owned[i].batch) for i in same):
+                parts, done = done[: len(batch.view.parts)], done[len(batch.view.parts) :]
+                direction = batch.view.join(parts, torch.cat).reshape(batch.view.shape)
+                results[i] = direction, variants.owner_sums(batch, direction)
+        return results
 
-        `slabs` is where they lie in the buffer, if they are in one piece. They may be overwritten.
-        """
-        member, view = batch.first, batch.view
+    def _iterate(self, owned: Sequence[_Owned]) -> Tensors:
+        """Returns the orthogonalized matrices of each part of each batch."""
+        batch, parcels, buffer, _ = owned[0]
+        eps, iteration = batch.options.eps, batch.first.iteration
         if parcels.format is Format.ENCODED:
-            direction = backends.with_kernels().orthogonalize(batch, parcels, buffer, slabs)
-            return direction, variants.owner_sums(batch, direction)
-        if slabs is None:
-            slabs = wire.read(parcels, buffer, buffer.new_empty(view.shape, dtype=member.dtype))
+            triton = backends.with_kernels()
+            return triton.iterate([x for one in owned for x in triton.normalized(*one)], iteration)
 
         def iterate(matrices: Tensors) -> Tensors:
-            eps = batch.options.eps
-            return orthogonalize_batches(matrices, eps, member.iteration, self._blocks)
+            return orthogonalize_batches(matrices, eps, iteration, self._blocks)
 
-        parts = view.cut(slabs.reshape(-1, view.fan_out, view.fan_in))
-        if kept := batch.plan.kind.kept:
-            done = chosen_lines.on_chosen(iterate, parts, kept, Ops(buffer.device))
-        else:
-            done = [*iterate(parts)]
-        direction = view.join(done, torch.cat).reshape(view.shape)
-        return direction, variants.owner_sums(batch, direction)
+        parts = [x for one in owned for x in _matrices(*one)]
+        if kept := [count for one in owned for count in one.batch.plan.kind.kept or ()]:
+            return chosen_lines.on_chosen(iterate, parts, kept, Ops(buffer.device))
+        return iterate(parts)
 
     def _all_to_all(self, message: Message, sent: torch.Tensor) -> None:
         if (group := message.exchange.shards.group) is None:
@@ -205,6 +219,21 @@ def _advance(batch: Batch, parcels: Parcels | None = None, buffer: Any = None) -
     x = lines.pack(batch, x)
     if parcels:
         wire.write(batch.sent, x, parcels, buffer)
+
+
+def _company(owned: _Owned) -> Any:
+    """Returns what batches have in common that iterate together. Without Triton none do."""
+    batch, member = owned.batch, owned.batch.first
+    if not member.iteration.backend.shares:
+        return batch
+    return member.iteration, member.dtype, batch.options.eps, not batch.plan.kind.kept
+
+
+def _matrices(batch: Batch, parcels: Parcels, buffer: torch.Tensor, slabs: Any) -> Tensors:
+    view = batch.view
+    if slabs is None:
+        slabs = wire.read(parcels, buffer, buffer.new_empty(view.shape, dtype=batch.first.dtype))
+    return view.cut(slabs.reshape(-1, view.fan_out, view.fan_in))
 
 
 def _update(batch: Batch, direction: Pieces, owner_sums: Tensors) -> None:

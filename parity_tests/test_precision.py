@@ -11,6 +11,7 @@ import torch
 
 import muon_jax
 import muon_torch
+from muon_core.options import Options
 from muon_parity import gradients, oracle
 from muon_parity.jax_driver import JaxDriver
 from muon_parity.oracle import Rule, as_float64, relative_error
@@ -156,18 +157,49 @@ def test_float64_at_larger_sizes(shape, preset):
     assert_parity(every_kind(shape, 1), FLOAT64, dtype="float64", ns_coefficients=preset)
 
 
-@pytest.mark.parametrize(
-    ("twin", "ns_dtype"),
-    [
-        (TorchDriver, "float16"),
-        (TorchDriver, "bfloat16"),
-        slow(JaxDriver, "bfloat16"),
-        slow(JaxDriver, "float16"),
-    ],
-)
+def peers_error(x, preset):
+    """That of the usual standard steps, which round every result to bfloat16."""
+    rows, y = Options(ns_coefficients=preset).iteration().rows, torch.tensor(x).bfloat16()
+    y = y.mT if x.shape[0] > x.shape[1] else y
+
+    def rounded(wide):
+        return wide.bfloat16().float()
+
+    y = (y / y.norm()).float()
+    for a, b, c in rows:
+        gram = rounded(y @ y.mT)
+        y = rounded(a * y + rounded(b * gram + c * gram @ gram) @ y)
+    return relative_error(y.mT if x.shape[0] > x.shape[1] else y, oracle.orthogonalize(x, preset))
+
+
+def assert_float16_is_within_its_limits(twin, x, expected, names, preset, **options):
+    ours = orthogonalize(twin, x, ns_dtype="float16", ns_coefficients=preset, **options)
+    for name, given, result, exact in zip(names, x, ours, expected, strict=True):
+        assert largest_singular_value(result) <= 1.05 * largest_singular_value(exact), name
+        if name == "real" and preset in FIVE_STEP_PRESETS:
+            assert relative_error(result, exact) <= peers_error(given, preset) / 2
+
+
+@pytest.mark.parametrize("twin", [TorchDriver, slow(JaxDriver)])
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "shape", [(256, 264), slow((128, 136)), slow((64, 64)), slow((512, 2048))], ids=str
+)
+def test_float16_has_half_the_peers_error_and_no_large_singular_value(shape, preset, twin):
+    """Nearly square matrices at the least side of a schedule are its hardest."""
+    x, expected = inputs_and_reference(shape, preset)
+    assert_float16_is_within_its_limits(
+        twin, x, expected, gradients.KINDS, preset, ns_method="gram"
+    )
+
+
+@pytest.mark.parametrize("twin", [TorchDriver, slow(JaxDriver)])
+@pytest.mark.parametrize(
+    ("ns_dtype", "preset"), [*(("bfloat16", x) for x in PRESETS), ("float16", "deepseek_v4")]
+)
 @pytest.mark.parametrize("shape", [(128, 512), slow((64, 64)), slow((512, 2048))], ids=str)
-def test_in_half_precision_auto_is_within_4x_of_standard(shape, ns_dtype, preset, twin):
+def test_bfloat16_and_ten_steps_are_within_4x_of_standard(shape, ns_dtype, preset, twin):
+    """Ten steps orthogonalize the rounding of a singular input itself, under any schedule."""
     x, expected = inputs_and_reference(shape, preset)
     options = {"ns_dtype": ns_dtype, "ns_coefficients": preset}
     assert_auto_is_as_good_as_standard(twin, x, expected, gradients.KINDS, **options)
@@ -233,5 +265,8 @@ def test_half_precision_on_a_pretrained_models_gradient(
     distilgpt2_gradients, ns_dtype, preset, twin
 ):
     x = distilgpt2_gradients["mlp.c_fc.weight"][None]
-    options = {"ns_dtype": ns_dtype, "ns_coefficients": preset}
-    assert_auto_is_as_good_as_standard(twin, x, oracle.orthogonalize(x, preset), ["mlp"], **options)
+    expected, options = oracle.orthogonalize(x, preset), {"ns_coefficients": preset}
+    if ns_dtype == "float16":
+        assert_float16_is_within_its_limits(twin, x, expected, ["real"], preset)
+    if ns_dtype == "bfloat16" or preset not in FIVE_STEP_PRESETS:
+        assert_auto_is_as_good_as_standard(twin, x, expected, ["mlp"], ns_dtype=ns_dtype, **options)

@@ -1,5 +1,7 @@
 """The Newton-Schulz iteration, over products that a twin supplies."""
 
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from muon_core.newton_schulz.householder import normal_for, reflect
@@ -28,13 +30,36 @@ def newton_schulz(u: Array, eps: Any, iteration: Iteration, plan: NSPlan, ops: P
             gram = reflect(reflect(gram, normal, ops).mT, normal, ops)
             gram = (gram + gram.mT) / 2
     for segment in plan.segments:
-        x = _segment(x, ops.gram(x) if gram is None else gram, segment, ops)
-        gram = None
+        q, beta = _polynomial(ops.gram(x) if gram is None else gram, segment, ops)
+        x, gram = ops.product(q, x, beta), None
+        del q
     return reflect(x, normal, ops) if plan.householder else x
 
 
-def _segment(x: Array, r: Array, rows: Segment, ops: Products) -> Array:
-    """Does several steps on r = x x^T, and touches the larger x once, at the end.
+def together(
+    xs: Sequence[Array],
+    plan: NSPlan,
+    each: Sequence[Products],
+    grams: Callable[[Sequence[Array]], Array],
+) -> Sequence[Array]:
+    """Iterates on normalized batches with one short side, which share every n x n product.
+
+    Args:
+        xs: Wide matrices in the type of the products.
+        plan: That of any of them.
+        each: The operations for each batch.
+        grams: Returns x x^T for all of their matrices, as one batch.
+    """
+    spans = [*itertools.pairwise(itertools.accumulate([x.shape[0] for x in xs], initial=0))]
+    for segment in plan.segments:
+        q, beta = _polynomial(grams(xs), segment, each[0])
+        xs = [ops.product(q[i:j], x, beta) for x, ops, (i, j) in zip(xs, each, spans, strict=True)]
+        del q
+    return xs
+
+
+def _polynomial(r: Array, rows: Segment, ops: Products) -> tuple[Array, float]:
+    """Returns q and beta such that these steps turn x into q x + beta x, from r = x x^T alone.
 
     A step multiplies x by H = a I + Z, with Z = b R + c R R, and so turns R into H R H (Zhang,
     Amsel, Chen and Dao 2026). Keeping a I apart from Z halves the error in half precision.
@@ -43,12 +68,12 @@ def _segment(x: Array, r: Array, rows: Segment, ops: Products) -> Array:
     for step, (a, b, c) in enumerate(rows, start=1):
         z = ops.symmetric(r, r, c, b)
         if len(rows) == 1:
-            return ops.product(z, x, beta=a)
+            return z, a
         q = ops.add_identity(z, a) if q is None else ops.symmetric(q, z, 1.0, a)
         if step < len(rows):
             # Each later step would multiply an asymmetry in R by up to a^2.
             r = ops.symmetric(ops.symmetric(r, z, 1.0, a), z, 1.0, a, exactly=True)
-    return ops.product(q, x)
+    return q, 0.0
 
 
 def _precondition(

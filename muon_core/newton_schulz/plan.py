@@ -35,8 +35,9 @@ _PLATFORMS = {
     "tpu": _Platform(1024, 2, 32),  # Its compiler is slow on each large product.
 }
 
-# Below these sides a restart costs little, so the limits of `_limits` are tighter.
+# Below these sides a restart costs little, so `_widest_spread` is tighter.
 _SMALL_IN_HALF = 128
+_SMALL_IN_FLOAT16 = 256
 _SMALL_IN_FLOAT32 = 512
 
 # Up to these sides, no sum is long enough for its rounding errors to add up to 1e-3.
@@ -57,6 +58,7 @@ class NSPlan:
         chunk: How many such matrices to batch at most.
         lanes: Into how many independent parts to divide a full chunk. XLA gives a batch of small
             products one core of a CPU, so only other batches can keep a second core busy.
+        shares: Whether it may run in `shared_launches`.
     """
 
     segments: tuple[Segment, ...]
@@ -66,6 +68,7 @@ class NSPlan:
     flops: int
     chunk: int
     lanes: int
+    shares: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,29 +83,53 @@ def ns_plan(n: int, m: int, iteration: Iteration, platform: str, param_dtype: st
         # X X^T and Q X, then R R for each step, and Q Z, R Z and Z (R Z) for each but one.
         return 2 * (triangle * m + n * n * m + (4 * steps - 3) * triangle * n)
 
+    # Matrices can share launches only if they have one schedule, so squares follow the others.
+    shares = iteration.shares_on(platform, param_dtype)
+    fewest = iteration.method == "gram" or (shares and dtype == "float16")
+
     # best[i] is (what to minimize, the worst spread, the segments) for the first i steps.
-    longest, widest = _limits(n, dtype, iteration)
     rows = iteration.rows
     best: list[tuple[int, float, tuple[Segment, ...]]] = [(0, 0.0, ())]
     for stop in range(1, len(rows) + 1):
         choices = []
-        for start in range(max(0, stop - longest), stop):
-            spread = _spread(rows[:start], rows[start:stop]) if stop - start > 1 else 0.0
-            if spread <= widest:
+        for start in range(stop):
+            widest = _widest_spread(start, stop, n, dtype, iteration)
+            spread = _spread(rows[:start], rows[start:stop]) if 0 < widest < math.inf else 0.0
+            if spread < widest:
                 total, worst, segments = best[start]
-                total += 1 if iteration.method == "gram" else cost(stop - start)
+                total += 1 if fewest else cost(stop - start)
                 choices.append((total, max(worst, spread), (*segments, rows[start:stop])))
         best.append(min(choices))
     segments = best[-1][2]
     flops = sum(cost(len(segment)) for segment in segments)
     blocks = len(edges) - 1
     chunk = _chunk(n, m, blocks, platform)
-    if workspace := iteration.backend.workspace:  # Three copies of X and five n x n matrices.
-        chunk = max(1, workspace // ((2 if dtype in HALF_DTYPES else 4) * (3 * m + 5 * n) * n))
+    if workspace := iteration.backend.workspace:  # The most copies of X and n x n matrices at once.
+        entries = max(2 * m + 5 * n, 3 * m + n) * n
+        chunk = max(1, workspace // ((2 if dtype in HALF_DTYPES else 4) * entries))
     in_lanes = platform == "cpu" and blocks == 1 and not iteration.backend.fixed_order
     lanes = min(4, chunk) if in_lanes else 1
     householder = dtype not in HALF_DTYPES and (n > _SHORT_SUMS[0] or m > _SHORT_SUMS[1])
-    return NSPlan(segments, householder, edges, dtype, flops, chunk, lanes)
+    return NSPlan(segments, householder, edges, dtype, flops, chunk, lanes, shares)
+
+
+def shared_launches(batches: Sequence[tuple[int, NSPlan]]) -> list[list[int]]:
+    """Gathers batches, given by their counts and plans, that can do their n x n products together.
+
+    Each joins the first alike ones that leave it room, so together they fill one chunk at most.
+    """
+    launches: list[list[int]] = []
+    rooms: dict[object, dict[int, float]] = {}
+    for i, (count, plan) in enumerate(batches):
+        room = rooms.setdefault((plan.edges[-1], plan.segments, plan.dtype), {})
+        need = count / plan.chunk if plan.shares else math.inf
+        if (at := next((at for at in room if room[at] >= need - 1e-9), None)) is None:
+            at = len(launches)
+            launches.append([])
+        launches[at].append(i)
+        if (left := room.pop(at, 1.0) - need) > 0:
+            room[at] = left
+    return launches
 
 
 def slab_flops(
@@ -145,19 +172,23 @@ def _edges(n: int, iteration: Iteration, platform: str) -> tuple[int, ...]:
     return *(n * i // blocks // alignment * alignment for i in range(blocks)), n
 
 
-def _limits(n: int, dtype: str, iteration: Iteration) -> tuple[int, float]:
-    """Returns the most steps and the widest spread that a segment may have.
+def _widest_spread(start: int, stop: int, n: int, dtype: str, iteration: Iteration) -> float:
+    """Returns the spread that a segment must stay under, which is 0 if it has too many steps.
 
     The figures come from errors measured on real and low-rank gradients, and the parity tests hold
-    them: float32 stays within 1e-3 of float64, and half precision within 4x of the standard steps.
+    them to the limits in docs/parity.md.
     """
-    if iteration.method == "standard":
-        return 1, 0.0
-    if dtype in HALF_DTYPES:
-        return (1 if n < _SMALL_IN_HALF and iteration.method == "auto" else 2), 150.0
-    if iteration.backend.fixed_order:
-        return 2, 150.0
-    return 16, (150.0 if n < _SMALL_IN_FLOAT32 else 1000.0)
+    if (steps := stop - start) == 1:
+        return math.inf
+    is_small = dtype in HALF_DTYPES and n < _SMALL_IN_HALF and iteration.method == "auto"
+    if iteration.method == "standard" or is_small:
+        return 0.0
+    # The first segment cancels the most, and any later one would amplify the error of a long one.
+    if dtype == "float16" and n >= _SMALL_IN_FLOAT16 and start:
+        return 200.0 if steps == 2 else 100.0 if (steps, stop) == (3, len(iteration.rows)) else 0.0
+    if dtype in HALF_DTYPES or iteration.backend.fixed_order:
+        return 150.0 if steps == 2 else 0.0
+    return 0.0 if steps > 16 else 150.0 if n < _SMALL_IN_FLOAT32 else 1000.0
 
 
 @functools.lru_cache(maxsize=4096)

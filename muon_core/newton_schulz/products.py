@@ -1,6 +1,6 @@
 """The operations that a back end supplies to the iteration."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Array = Any
 
@@ -46,3 +46,26 @@ class Products(Protocol):
 
     def best_column(self, x: Array, scores: Array) -> Array:
         """Returns, as a row, the first column of x that has the highest score."""
+
+
+class Shifted(NamedTuple):
+    """z + shift I. The symmetric kernel adds that up in its next product, which saves a pass."""
+
+    z: Array
+    shift: float
+
+
+class Factors(NamedTuple):
+    """Those of the symmetric kernel's alpha a b^T + beta a + gamma b + delta I."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    gamma: float = 0.0
+    delta: float = 0.0
+
+
+def unshifted(a: Array | Shifted, alpha: float, beta: float) -> tuple[Array, Factors]:
+    """Returns the operand and the factors with which the kernel computes alpha a b + beta a."""
+    if type(a) is Shifted:
+        return a.z, Factors(alpha, beta, alpha * a.shift, beta * a.shift)
+    return a, Factors(alpha, beta)

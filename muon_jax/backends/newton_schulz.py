@@ -1,6 +1,5 @@
 """Newton-Schulz on whole slabs on one device: batches by shape, in chunks of bounded memory."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,8 +11,8 @@ from jax import lax
 
 from muon_core.grouping import positions_by
 from muon_core.matrix import View
-from muon_core.newton_schulz.plan import ns_plan
-from muon_core.options import Iteration
+from muon_core.newton_schulz.plan import NSPlan, ns_plan, shared_launches
+from muon_core.options import Iteration, working_dtype
 from muon_jax import backends
 from muon_jax.backends.products import Products
 from muon_jax.backends.stacking import stack, unstack
@@ -33,12 +32,23 @@ def orthogonalize_slabs(
     ]
     stored = [x.mT if form.transposed else x for x, form in zip(pieces, forms, strict=True)]
     keys = [(x.shape[1:], x.dtype, form.by_columns) for x, form in zip(stored, forms, strict=True)]
-    batch = None
-    for (*_, by_columns), same in positions_by(keys).items():
-        parts = [stored[i] for i in same]
-        batch = _in_chunks(stack(parts, platform, batch), eps, iteration, platform, by_columns)
-        for i, x in zip(same, unstack(batch, parts, platform), strict=True):
-            pieces[i] = x.mT if forms[i].transposed else x
+    groups = [*positions_by(keys).items()]
+    plans = [ns_plan(*shape, iteration, platform, dtype.name) for (shape, dtype, _), _ in groups]
+    counts = [sum(len(stored[i]) for i in same) for _, same in groups]
+    batches: Sequence[Any] = [None]
+    for launch in shared_launches([*zip(counts, plans, strict=True)]):
+        plan, turned = plans[launch[0]], tuple(groups[at][0][2] for at in launch)
+        parts = [[stored[i] for i in groups[at][1]] for at in launch]
+        if plan.shares:  # Each is normalized as it is read, so only half precision is stacked.
+            parts = [[_normalized(x, eps, iteration, plan.dtype) for x in xs] for xs in parts]
+        batches = [stack(xs, platform, None if plan.shares else batches[0]) for xs in parts]
+        if len(batches) == 1:
+            batches = [_in_chunks(batches[0], eps, iteration, plan, platform, turned[0])]
+        else:
+            batches = _together(batches, iteration, plan, turned)
+        for at, batch, xs in zip(launch, batches, parts, strict=True):
+            for i, x in zip(groups[at][1], unstack(batch, xs, platform), strict=True):
+                pieces[i] = (x.mT if forms[i].transposed else x).astype(stored[i].dtype)
     done = iter(pieces)
     return [
         view.join(list(itertools.islice(done, len(cut))), jnp.concatenate)
@@ -71,13 +81,31 @@ def _form(shape: tuple[int, ...], view: View, iteration: Iteration) -> _Form:
     return _Form(transposed, by_columns=transposed != sees_transpose)
 
 
-@functools.partial(jax.jit, static_argnames=("iteration", "platform", "by_columns"))
+@jax.jit(static_argnames=("iteration", "dtype"))
+def _normalized(x: jax.Array, eps: Any, iteration: Iteration, dtype: str) -> jax.Array:
+    wide = x.astype(working_dtype(x.dtype.name))
+    return Products(edges=()).normalize(wide, eps, iteration.optax_eps)[0].astype(dtype)
+
+
+@jax.jit(static_argnames=("iteration", "plan", "by_columns"))
+def _together(
+    batches: Sequence[jax.Array], iteration: Iteration, plan: NSPlan, by_columns: tuple[bool, ...]
+) -> list[jax.Array]:
+    """Iterates on normalized batches that have one short side, and fit one chunk."""
+
+    def turned(xs: Sequence[jax.Array]) -> list[jax.Array]:
+        return [x.mT if turns else x for x, turns in zip(xs, by_columns, strict=True)]
+
+    backend: Any = backends.of(iteration.backend)
+    return turned(backend.together(turned(batches), by_columns, iteration, plan))
+
+
+@jax.jit(static_argnames=("iteration", "plan", "platform", "by_columns"))
 def _in_chunks(
-    batch: jax.Array, eps: Any, iteration: Iteration, platform: str, by_columns: bool
+    batch: jax.Array, eps: Any, iteration: Iteration, plan: NSPlan, platform: str, by_columns: bool
 ) -> jax.Array:
     """Overwrites one chunk after another, so neither program nor workspace grows with the batch."""
-    count, n, m = batch.shape
-    plan = ns_plan(n, m, iteration, platform, batch.dtype.name)
+    count = len(batch)
     ops = Products(plan.edges, by_columns, on_cpu=platform == "cpu")
     iterate = backends.of(iteration.backend).iterate
 

@@ -20,6 +20,8 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType
 
+from muon_core import tuning
+
 
 class Target(NamedTuple):
     """What a program is compiled for.
@@ -43,6 +45,12 @@ Body = Callable[[Target, Arrays, Sequence[Any]], Arrays]
 def default_platform() -> str:
     """Returns the cost model's name for JAX's default devices."""
     return jax.default_backend() if jax.default_backend() in ("cpu", "tpu") else _gpu()
+
+
+def architecture() -> str:
+    """Returns the name in `muon_core.tuning` of the card that `jax-triton` compiles for."""
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", tuning.ANY))
+    return f"sm_{capability.replace('.', '')}" if capability[0].isdigit() else capability
 
 
 def _gpu() -> str:

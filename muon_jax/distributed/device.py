@@ -124,13 +124,19 @@ def _share(
 
     results: dict[wire.Kind, list[Results]] = {kind: [] for kind in members}
     left: dict[wire.Kind, jax.Array] = {}
-    for kind, same in members.items():
-        stack = outward(kind, [slabs[i] for i in same])
-        even = len(stack) - len(stack) % group.size
-        if even:
-            results[kind].append(even_round(group, stack[:even], functools.partial(work, [kind])))
-        if even < len(stack):
-            left[kind] = stack[even:]
+    # An owner takes all kinds at once only if they may share launches.
+    shares = iteration.shares_on(platform, dtype)
+    for kinds in [[*members]] if shares else [[kind] for kind in members]:
+        even: dict[wire.Kind, jax.Array] = {}
+        for kind in kinds:
+            stack = outward(kind, [slabs[i] for i in members[kind]])
+            if count := len(stack) - len(stack) % group.size:
+                even[kind] = stack[:count]
+            if count < len(stack):
+                left[kind] = stack[count:]
+        done = even_round(group, [*even.values()], functools.partial(work, [*even]))
+        for kind, x in zip(even, done, strict=True):
+            results[kind].append(x)
     if left:
         costs = [
             planner.Stack(len(x), slab_flops(kind.view, iteration, platform, dtype, kind.kept))

@@ -66,10 +66,11 @@ class ExchangeGroup:
         return lax.all_to_all(x, self.shards, 0, 0, tiled=True) if _size(self.shards) > 1 else x
 
 
-def even_round(group: ExchangeGroup, stack: jax.Array, work: Work) -> Results:
-    """Processes a stack whose slabs divide evenly among the group."""
-    received = group.gather(stack.reshape(group.size, -1, *stack.shape[1:]))
-    return tuple(lax.collapse(group.scatter(x), 0, 2) for x in work({0: received})[0])
+def even_round(group: ExchangeGroup, stacks: Sequence[jax.Array], work: Work) -> list[Results]:
+    """Processes stacks whose slabs each divide evenly among the group."""
+    received = (group.gather(x.reshape(group.size, -1, *x.shape[1:])) for x in stacks)
+    done = work(dict(enumerate(received))).values()
+    return [tuple(lax.collapse(group.scatter(x), 0, 2) for x in results) for results in done]
 
 
 def mixed_round(

@@ -10,7 +10,7 @@ from muon_core.newton_schulz.plan import ns_plan
 from muon_core.options import Iteration, dtype_name
 from muon_torch import backends
 from muon_torch.backends.blocks import Blocks
-from muon_torch.backends.products import by_columns
+from muon_torch.backends.products import Products, by_columns, concatenate
 from muon_torch.devices import full_precision, platform
 
 
@@ -27,11 +27,16 @@ def orthogonalize_batches(
     It may overwrite them. The results are new tensors. Calls that are given the same `blocks` share
     a workspace.
     """
-    results, blocks = list(batches), blocks or Blocks()
+    results, blocks, first = list(batches), blocks or Blocks(), batches[0]
     wide = [x.mT if x.shape[1] > x.shape[2] else x for x in batches]
-    with full_precision(batches[0].device):
+    where = platform(first.device), dtype_name(first.dtype)
+    with full_precision(first.device):
+        if iteration.shares_on(*where) and {*map(type, batches)} == {torch.Tensor}:
+            ops, dtype = Products(blocks), iteration.dtype_on(*where)
+            xs = [ops.cast(ops.normalize(x, eps, iteration.optax_eps)[0], dtype) for x in batches]
+            return [x.to(first.dtype) for x in backends.with_kernels().iterate(xs, iteration)]
         for same in positions_by((x.shape[1:], by_columns(x)) for x in wide).values():
-            batch = _in_chunks(_concatenate([wide[i] for i in same]), eps, iteration, blocks)
+            batch = _in_chunks(concatenate([wide[i] for i in same]), eps, iteration, blocks)
             for i, x in zip(same, batch.split([len(wide[i]) for i in same]), strict=True):
                 results[i] = x if wide[i] is batches[i] else x.mT
     return results
@@ -43,16 +48,7 @@ def _in_chunks(
     _, n, m = batch.shape
     plan = ns_plan(n, m, iteration, platform(batch.device), dtype_name(batch.dtype))
     blocks.edges = plan.edges
-    ops = backends.of(iteration.backend).products(blocks)
+    ops = backends.of(iteration.backend).products(blocks, iteration)
     dtype = torch.float64 if plan.dtype == "float64" else batch.dtype
     done = (newton_schulz(x.to(dtype), eps, iteration, plan, ops) for x in batch.split(plan.chunk))
-    return _concatenate([x.to(batch.dtype) for x in done])
-
-
-def _concatenate(batches: list[torch.Tensor]) -> torch.Tensor:
-    """Copies only when it must, and keeps the layout in memory."""
-    if len(batches) == 1:
-        return batches[0]
-    if by_columns(batches[0]):
-        return torch.cat([x.mT for x in batches]).mT
-    return torch.cat(batches)
+    return concatenate([x.to(batch.dtype) for x in done])

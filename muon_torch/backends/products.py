@@ -87,6 +87,15 @@ def by_columns(x: torch.Tensor) -> bool:
     return x.stride(-1) != 1 and x.stride(-2) == 1
 
 
+def concatenate(batches: list[torch.Tensor]) -> torch.Tensor:
+    """Copies only when it must, and keeps the layout in memory."""
+    if len(batches) == 1:
+        return batches[0]
+    if by_columns(batches[0]):
+        return torch.cat([x.mT for x in batches]).mT
+    return torch.cat(batches)
+
+
 def _multiply_add(a: torch.Tensor, b: torch.Tensor, beta: float, c: torch.Tensor) -> torch.Tensor:
     return torch.baddbmm(c, a, b, beta=beta) if beta else torch.bmm(a, b)
 

@@ -208,8 +208,7 @@ def _idle(member: Member) -> Member:
 def _check_subclass(member: Member) -> None:
     """Tries the stages' operations on a tensor subclass, such as quantized weights."""
     weights = private.local(member.source.held)
-    is_plain = type(weights) in (torch.Tensor, torch.nn.Parameter)
-    if is_plain or not (member.route.param.trainable and weights.numel()):
+    if member.is_plain_tensor or not (member.route.param.trainable and weights.numel()):
         return
     try:
         x = weights.detach().clone()

@@ -2,22 +2,25 @@
 
 Triton compiles a kernel anew for each tiling, type, alignment and variant. So each kind of matrix
 in a run gets a stand-in that is alike in all of those, and no kind is checked twice in a process.
+The tiling depends on how many matrices share a launch, so the check tries all that could be chosen.
 """
 
+import dataclasses
 import functools
 import importlib.util
-import os
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from muon_core.backends import CHECK_LIMITS, CHECK_STEPS
+from muon_core import tuning
+from muon_core.backends import CHECK_LIMITS, CHECK_STEPS, stand_in_shape
 from muon_core.matrix import Matrix
 from muon_core.options import DEFAULTS, HALF_DTYPES, Options
 from muon_core.qk_clip import Attention
 from muon_torch import backends, devices
 from muon_torch.backends.newton_schulz import orthogonalize_batches
+from muon_torch.backends.products import concatenate
 from muon_torch.variants.qk_clip import LocalClip
 
 # Small enough to be rounded away in half precision, and its product with such a weight is exact.
@@ -30,11 +33,11 @@ class Stages(NamedTuple):
     dtype: torch.dtype
     grad_dtype: torch.dtype
     rate_dtype: torch.dtype | None  # If the learning rate is a tensor on their device.
-    inputs_first: bool  # Whether the weights have the shape (in, out).
-    split: int  # Into how many matrices the stand-in is split.
-    has_row_scales: bool  # Whether those differ in scale.
-    is_clipped: bool  # Whether the optimizer has a `qk_clip`.
     keywords: tuple[tuple[str, Any], ...]  # The options that may change which kernels run.
+    inputs_first: bool = False  # Whether the weights have the shape (in, out).
+    split: int = 1  # Into how many matrices the stand-in is split, or 0 under AdamW.
+    has_row_scales: bool = False  # Whether those differ in scale.
+    is_clipped: bool = False  # Whether the optimizer has a `qk_clip`.
 
 
 class Use(NamedTuple):
@@ -45,7 +48,8 @@ class Use(NamedTuple):
     ns_method: str
     shape: tuple[int, int]  # Its `stand_in_shape`, as (fan_out, fan_in).
     by_columns: bool  # Whether it lies transposed in memory.
-    stages: Stages | None = None  # None if Triton would do only its products.
+    stages: Stages | None = None  # None checks only the products, ...
+    tiling: tuning.Tiling | None = None  # ... in this form.
 
 
 class _Result(NamedTuple):
@@ -60,10 +64,18 @@ def is_candidate(device: torch.device, ns_dtype: str) -> bool:
     """Says whether Triton is installed, compiles for the card, and would be of use in this type."""
     if device.type != "cuda" or ns_dtype not in HALF_DTYPES:
         return False
-    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+    if devices.interprets_triton():
         return False  # The interpreter would follow the card's addresses on the host.
     is_recent = bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
     return is_recent and importlib.util.find_spec("triton") is not None
+
+
+def products(
+    device: torch.device, ns_dtype: str, method: str, shape: tuple[int, int], by_columns: bool
+) -> list[Use]:
+    """Returns a use for each form of the symmetric kernel that such matrices could get."""
+    use = Use(device, ns_dtype, method, stand_in_shape(*shape), by_columns)
+    return [use._replace(tiling=x) for x in tuning.forms(devices.architecture(device), *shape)]
 
 
 def check(build: Callable[..., Any] | None, uses: Collection[Use]) -> tuple[bool, str | None]:
@@ -87,6 +99,7 @@ def _fault(build: Any, use: Use) -> str | None:
     run = functools.partial(_moves, build, use.stages) if use.stages else _directions
     where = f"on {use.device} for a {use.shape[0]} x {use.shape[1]} matrix"
     try:
+        backends.with_kernels().check(use.device, use.ns_dtype)
         if use.stages:
             backends.with_kernels().check_tables(use.device)
         with torch.no_grad():
@@ -112,11 +125,12 @@ def _draws(use: Use, rows: int) -> Iterator[torch.Tensor]:
 
 
 def _directions(use: Use, kernel: str) -> list[_Result]:
-    """Returns two orthogonalized matrices."""
+    """Returns two orthogonalized batches."""
     options = Options(ns_dtype=use.ns_dtype, ns_method=use.ns_method, ns_steps=CHECK_STEPS)
     draws = _draws(use, use.shape[0])
-    batches = [next(draws)[None], next(draws)[None]]
-    return [*map(_Result, orthogonalize_batches(batches, DEFAULTS.eps, options.iteration(kernel)))]
+    batches = [concatenate([next(draws)[None] for _ in range(count)]) for count in (1, 2)]
+    iteration = dataclasses.replace(options.iteration(kernel), tried=use.tiling)
+    return [*map(_Result, orthogonalize_batches(batches, DEFAULTS.eps, iteration))]
 
 
 def _moves(build: Any, stages: Stages, use: Use, kernel: str) -> list[_Result]:
@@ -126,7 +140,7 @@ def _moves(build: Any, stages: Stages, use: Use, kernel: str) -> list[_Result]:
     """
     parts = (use.shape[0], use.shape[0] + 1) if stages.has_row_scales else use.shape[:1]
     split = parts if stages.has_row_scales else parts * stages.split
-    draws = (x.mT if stages.inputs_first else x for x in _draws(use, sum(split)))
+    draws = (x.mT if stages.inputs_first else x for x in _draws(use, sum(split or parts)))
     names = ("q.weight", "k.weight", "v.weight")[: 2 + stages.is_clipped]
     params = {name: next(draws).to(stages.dtype).requires_grad_() for name in names}
     rate = torch.ones((), dtype=stages.rate_dtype, device=use.device) if stages.rate_dtype else 1.0
@@ -140,7 +154,7 @@ def _moves(build: Any, stages: Stages, use: Use, kernel: str) -> list[_Result]:
         scaling=lambda fan_in, fan_out: 0.2 * (fan_in + fan_out) ** 0.5,
         ns_steps=CHECK_STEPS,
         ns_kernel=kernel,
-        rules={"*": Matrix(*axes, split)},
+        rules={"*": Matrix(*axes, split) if split else "adamw"},
         qk_clip=clip if stages.is_clipped else None,
     )
 

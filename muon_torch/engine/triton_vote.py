@@ -12,6 +12,7 @@ from muon_torch import private
 from muon_torch.engine import first_use
 from muon_torch.engine.first_use import Stages, Use
 from muon_torch.engine.reader import ABSENT, gradient
+from muon_torch.plan import chunks
 from muon_torch.plan.member import Member
 from muon_torch.ranks.agreement import SyncGroup, unanimous
 
@@ -22,52 +23,59 @@ _UNCHECKED = (*NUMBERS, "scaling", "ns_coefficients", "ns_steps", "skip_nonfinit
 def uses_of(members: Sequence[Member], rates: Sequence[Any], is_clipped: bool) -> list[Use] | None:
     """Returns what the members would ask of Triton, or None if it is of no use to one of them."""
     uses: list[Use] = []
-    for member in (member for member in members if member.is_muon):
-        weights, view = private.local(member.source.held), member.view
-        if not ((products := _products(member)) and private.has_values(weights)):
+    for member in (x for x in members if x.is_muon or chunks.fits_triton(x)):
+        dtype = dtype_name(member.ns_dtype) if member.is_muon else "float16"
+        is_real = private.has_values(private.local(member.source.held))
+        if not (is_real and first_use.is_candidate(member.device, dtype)):
             return None
-        stages = _stages(member, rates[member.group], is_clipped)
-        by_columns = products[0].by_columns
-        for box in member.placement.ours:
-            by_columns = member.source.window(box, weights).strides[view.outputs[-1]] == 1
-        if stages:  # The element-wise tiles go by the width of a box.
-            widths = {box.shape[view.inputs[0]] for box in member.placement.ours}
-            shapes = (stand_in_shape(view.matrices[0][1], width) for width in sorted(widths))
-            products += [products[0]._replace(shape=shape) for shape in shapes]
-        if member.route.param.trainable:
-            uses += (use._replace(by_columns=by_columns, stages=stages) for use in products)
+        if not member.route.param.trainable:
+            continue
+        stages = _stages(member, rates[member.group])
+        if member.is_muon:
+            uses += _matrix_uses(member, stages._replace(is_clipped=is_clipped))
+        else:  # Several programs each, with and without alignment.
+            where, stages = (member.home, dtype, "auto"), stages._replace(split=0)
+            uses += (Use(*where, shape, False, stages) for shape in ((72, 128), (71, 127)))
     return [*dict.fromkeys(uses)]
 
 
-def _products(member: Member) -> list[Use]:
-    """Returns a use for each part of a split, or none if Triton is no candidate."""
-    view, iteration, device = member.view, member.iteration, member.device
-    dtype = dtype_name(member.ns_dtype)
-    if not first_use.is_candidate(device, dtype):
-        return []
-    uses, by_columns = [], max(view.inputs) < max(view.outputs)
+def _matrix_uses(member: Member, stages: Stages) -> list[Use]:
+    """Returns those of the products of each part, and of any element-wise kernels."""
+    view, weights = member.view, private.local(member.source.held)
+    where = member.device, dtype_name(member.ns_dtype), member.iteration.method
+    by_columns = max(view.inputs) < max(view.outputs)
+    for box in member.placement.ours:
+        by_columns = member.source.window(box, weights).strides[view.outputs[-1]] == 1
+    # An owner, and the element-wise kernels, lay out their matrices by rows.
+    orders = {False} if member.fits_triton else {False, by_columns}
+    uses: list[Use] = []
+    shapes = []
     for _, rows, columns in view.matrices:
         kept = dion.kept(member.options.dion_fraction or 1, rows, columns)
-        sides = (kept, columns) if dion.by_rows(rows, columns) else (rows, kept)
-        uses.append(Use(device, dtype, iteration.method, stand_in_shape(*sides), by_columns))
-    return uses
-
-
-def _stages(member: Member, rate: Any, is_clipped: bool) -> Stages | None:
-    """Describes the element-wise kernels of a parameter."""
+        shapes.append((kept, columns) if dion.by_rows(rows, columns) else (rows, kept))
+        uses += (use for x in sorted(orders) for use in first_use.products(*where, shapes[-1], x))
     if not member.fits_triton:
-        return None
-    view, held = member.view, member.source.held
+        return uses
+    stages = stages._replace(
+        inputs_first=view.inputs < view.outputs,
+        split=min(2, len(view.split)),
+        has_row_scales=len({*view.scales(member.options.scaling)}) > 1,
+    )
+    # The element-wise tiles go by the width of a box.
+    widths = {box.shape[view.inputs[0]] for box in member.placement.ours}
+    shapes += ((shapes[0][0], width) for width in sorted(widths))
+    return uses + [Use(*where, stand_in_shape(*x), by_columns, stages) for x in shapes]
+
+
+def _stages(member: Member, rate: Any) -> Stages:
+    """Describes the types and the options of a parameter's element-wise kernels."""
+    held = member.source.held
     grad = gradient(held)
     return Stages(
         held.dtype,
         (held if grad is ABSENT else grad).dtype,
         rate.dtype if isinstance(rate, torch.Tensor) and rate.device == held.device else None,
-        inputs_first=view.inputs < view.outputs,
-        split=min(2, len(view.split)),
-        has_row_scales=len({*view.scales(member.options.scaling)}) > 1,
-        is_clipped=is_clipped,
-        keywords=tuple(x for x in vars(member.options).items() if x[0] not in _UNCHECKED),
+        tuple(x for x in vars(member.options).items() if x[0] not in _UNCHECKED),
     )
 
 

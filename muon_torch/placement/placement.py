@@ -67,6 +67,12 @@ class Placement:
         """The axes of the grid along which ranks hold the same boxes."""
         return tuple(a for a in self.grid.axes if a not in self.along()) if self.grid else ()
 
+    @functools.cached_property
+    def copies(self) -> tuple[int, ...]:
+        """The ranks that hold the same boxes as this one, without a process group for them."""
+        grid, axes = self.grid, self.replica_axes
+        return tuple(int(grid.ranks[at]) for at in grid.coordinates(axes)) if grid and axes else ()
+
     def peers(self, axes: tuple[int, ...] | None = None) -> Peers:
         """Returns the ranks along these axes of the grid, or else all of them."""
         return self.grid.peers(self.grid.axes if axes is None else axes) if self.grid else ALONE

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from muon_core import tuning
 from muon_core.arithmetic.lines import Packing
 from muon_core.newton_schulz.plan import slab_flops
 from muon_torch.placement.boxes import Box, Shape, Window, contiguous, dot
@@ -72,10 +73,10 @@ class Kind:
     def width(self) -> int:
         """The width of Triton's tiles, which is the same on every rank."""
         view = self.first.view
-        if view.inputs < view.outputs:  # Stored as (in, out). A square tile reads well either way.
-            return 64
+        if view.inputs < view.outputs:
+            return tuning.SQUARE_RUN
         widest = max(box.shape[-1] for _, boxes in self.tiling.boxes for box in boxes)
-        return min(1024, max(16, 2 ** (widest - 1).bit_length()))
+        return min(tuning.WIDEST_RUN, max(16, 2 ** (widest - 1).bit_length()))
 
 
 class BatchPlan:

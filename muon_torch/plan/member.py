@@ -53,11 +53,16 @@ class Member:
         return self.route.matrix_view if self.is_muon else entries
 
     @functools.cached_property
+    def is_plain_tensor(self) -> bool:
+        """Whether our part of it is no tensor subclass."""
+        return type(private.local(self.source.held)) in (torch.Tensor, torch.nn.Parameter)
+
+    @functools.cached_property
     def fits_triton(self) -> bool:
         """Whether its element-wise kernels cover it: one axis a side, and 16-bit products."""
         view, iteration, options = self.view, self.iteration, self.options
         return (
-            type(private.local(self.source.held)) in (torch.Tensor, torch.nn.Parameter)
+            self.is_plain_tensor
             and self.home == self.device
             and len(view.inputs) == len(view.outputs) == 1
             and "float64" not in (self.route.param.dtype, options.momentum_dtype)

@@ -10,7 +10,7 @@ import torch
 
 from muon_core.distributed import planner
 from muon_core.grouping import positions_by
-from muon_core.newton_schulz.plan import ns_plan
+from muon_core.newton_schulz.plan import ns_plan, shared_launches
 from muon_torch.plan.batches import BatchPlan, Kind, Run
 from muon_torch.plan.member import Member
 from muon_torch.plan.tiling import tilings
@@ -30,6 +30,9 @@ class Exchange(NamedTuple):
     home: torch.device  # That of the weights.
     device: torch.device  # The one that exchanges and orthogonalizes.
     backend: object
+    # The replicas, if each does all the work. They get the same bits only from the same batches,
+    # so nothing that one of them lacks may join those, or sway their owners.
+    copies: tuple[int, ...]
 
     @property
     def is_local(self) -> bool:
@@ -45,7 +48,8 @@ def exchanges(members: Sequence[Member]) -> dict[Exchange, list[Job]]:
     for member in members:
         placement, view = member.placement, member.view
         sharing = placement.replica_axes if member.options.share_replicas else ()
-        where = _wire_dtype(member), member.home, member.device, member.backend
+        copies = () if sharing else placement.copies
+        where = _wire_dtype(member), member.home, member.device, member.backend, copies
         for block, tiling in tilings(placement, view):
             kind = Kind(tiling, (member.likeness, view.order), member)
             kind, (*leading, (start, stop)) = kinds.setdefault(kind, kind), block or [(0, 1)]
@@ -55,8 +59,16 @@ def exchanges(members: Sequence[Member]) -> dict[Exchange, list[Job]]:
     return found
 
 
-def local_batches(exchange: Exchange, jobs: Sequence[Job], cap: int) -> Iterator[BatchPlan]:
-    """Yields batches of one chunk each."""
+def local_batches(exchange: Exchange, jobs: Sequence[Job], cap: int) -> list[list[BatchPlan]]:
+    """Returns batches of one chunk each, and together those that can share their launches."""
+    batches, sizes = [*_chunks(exchange, jobs, cap)], []
+    for batch in batches:
+        count, *sides = max(batch.view.matrices, key=math.prod)
+        sizes.append((count, ns_plan(*sides, *batch.first.products)))
+    return [[batches[i] for i in same] for same in shared_launches(sizes)]
+
+
+def _chunks(exchange: Exchange, jobs: Sequence[Job], cap: int) -> Iterator[BatchPlan]:
     for whole in by_kind(jobs):
         kind, member = whole.kind, whole.first
         parts = kind.tiling.slab.matrices
@@ -82,7 +94,7 @@ def buckets(
     grid, axes = placement.grid, placement.along(view.outputs + view.inputs)
     axes = placement.replica_axes + axes if replicas.group else axes
     owners = [grid.ranks[at] for at in grid.coordinates(axes)] if grid else [0]
-    load = loads.setdefault(frozenset(owners), collections.Counter())
+    load = loads.setdefault((frozenset(owners), exchange.copies), collections.Counter())
 
     stacks = [_stack(job, exchange.dtype) for job in jobs]
     kept: list[list[planner.Job]] = [[] for _ in owners]

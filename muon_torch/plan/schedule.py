@@ -39,13 +39,18 @@ class Message:
     received: Buffer
 
 
-class Local(NamedTuple):
-    """Takes slabs that need not travel through all stages, in a buffer that is `whole` to them."""
+class Stay(NamedTuple):
+    """Slabs that need not travel, in a buffer of their own that is `whole` to them."""
 
     load: Load
     whole: Window
-    size: int
-    dtype: torch.dtype
+    buffer: tuple[int, torch.dtype, torch.device]
+
+
+class Local(NamedTuple):
+    """Takes slabs that need not travel through all stages."""
+
+    stays: list[Stay]
 
 
 class Advance(NamedTuple):
@@ -101,6 +106,7 @@ class Plan(NamedTuple):
     actions: list[Action]  # Muon's half.
     scattered: list[Member]  # Those whose neuron state the ranks then have parts of.
     fused: list[chunks.Fused]  # The part of AdamW's half that torch's kernel does.
+    launched: list[list[BatchPlan]]  # The part that ours does, by launch.
     unfused: list[BatchPlan]  # The rest of it, a chunk at a time.
     rescaled: list[BatchPlan]  # The chunks to which only a variant's factors are left to apply.
     counters: list[int]  # The positions of the step counters that advance.
@@ -119,22 +125,22 @@ def make(
     loads: dict[object, collections.Counter[int]] = {}
     for exchange, jobs in owners.exchanges([x for x in members if x.is_muon]).items():
         if exchange.is_local:
-            batches = owners.local_batches(exchange, jobs, cap)
-            actions += (_local(batch, exchange, tensors) for batch in batches)
+            for batches in owners.local_batches(exchange, jobs, cap):
+                actions.append(Local([_stay(batch, exchange, tensors) for batch in batches]))
         else:
             # Buffer sizes differ by rank, so if the stages communicate, each broadcast is applied
             # at once. All ranks then keep one order.
             in_flight = 0 if any(kind.first.has_reduces for kind, _ in jobs) else 2 * cap
             actions += _pipeline(exchange, owners.buckets(exchange, jobs, cap, loads), in_flight)
-    adamw = {x: chunks.can_fuse(x, tensors) for x in members if not x.is_muon}
-    fused = [chunk for x in adamw if adamw[x] for chunk in chunks.of(x)]
+    fused, launched, unfused = chunks.by_kernel([x for x in members if not x.is_muon], tensors)
     return Plan(
         members,
         [*{x.device.type: x.device for x in members if x.is_muon}.values()],
         actions,
         [x for x in members if x.starts and not x.source.slice and x.placement.along(x.view.batch)],
         [*chunks.fused(fused, tensors)],
-        [chunk for x in adamw if not adamw[x] for chunk in chunks.of(x)],
+        [*chunks.launched(launched, tensors)],
+        unfused,
         [x for x in fused if x.first.hooks] + [chunk for x in idle for chunk in chunks.of(x)],
         [*dict.fromkeys(x.positions[STEP] for x in members)],
         [*dict.fromkeys(x.source.held for x in (*members, *idle))],
@@ -142,7 +148,7 @@ def make(
     )
 
 
-def _local(batch: BatchPlan, exchange: Exchange, tensors: Sequence[torch.Tensor]) -> Local:
+def _stay(batch: BatchPlan, exchange: Exchange, tensors: Sequence[torch.Tensor]) -> Stay:
     """The buffer is laid out like the weights, so that nothing is ever transposed."""
     member, buffer = batch.first, Buffer(1)
     form = Format.ENCODED if member.backend is TRITON else Format.VALUES
@@ -152,7 +158,7 @@ def _local(batch: BatchPlan, exchange: Exchange, tensors: Sequence[torch.Tensor]
         whole = whole._replace(strides=(*whole.strides[:-2], 1, whole.shape[-2]))
     parcels = Parcels(form, [*map(Parcel, batch.sent.corners, batch.sent.stacked(whole.strides))])
     dtype = exchange.dtype if form is Format.ENCODED else member.dtype
-    return Local(Load(batch, parcels), whole, buffer.size, dtype)
+    return Stay(Load(batch, parcels), whole, (buffer.size, dtype, member.home))
 
 
 def _pipeline(exchange: Exchange, buckets: Sequence[Bucket], in_flight: int) -> Iterator[Action]:

@@ -33,8 +33,8 @@ def acting_on(
 
 
 def have_before(batch: Batch) -> bool:
-    """Says whether any of the batch's variants acts before the exchange."""
-    acting = batch.first.hooks
+    """Says whether any of the batch's variants acts before the exchange, outside its back end."""
+    acting = () if batch.first.backend.fuses_variants else batch.first.hooks
     return bool([x for x in acting if x.variant.advances or type(x).before is not Hooks.before])
 
 

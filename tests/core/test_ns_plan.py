@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from benchmarks.shapes import gpt2
 from muon_core.coefficients import PRESETS
 from muon_core.matrix import Matrix, View
-from muon_core.newton_schulz.iteration import newton_schulz
-from muon_core.newton_schulz.plan import ns_plan, slab_flops
+from muon_core.newton_schulz.iteration import newton_schulz, together
+from muon_core.newton_schulz.plan import ns_plan, shared_launches, slab_flops
 from muon_core.options import Options
 from tests.core.support import CountingProducts, examples
 
@@ -142,8 +142,51 @@ def test_steep_or_long_presets_restart_even_in_float32(preset):
 
 @examples
 @given(sides, sides, platforms, keywords, st.sampled_from(["float16", "bfloat16"]))
-def test_half_precision_restarts_at_least_every_two_steps(n, m, platform, options, dtype):
-    assert max(lengths(planned(n, m, platform, **options | {"ns_dtype": dtype}))) <= 2
+def test_in_half_precision_only_the_last_segment_is_long(n, m, platform, options, dtype):
+    *earlier, last = lengths(planned(n, m, platform, **options | {"ns_dtype": dtype}))
+    assert max(earlier, default=0) <= 2
+    assert last <= (3 if dtype == "float16" and earlier and min(n, m) >= 256 else 2)
+
+
+@pytest.mark.parametrize("kernel", ["plain", "triton"])
+@pytest.mark.parametrize(
+    ("preset", "float16", "bfloat16"),
+    [("original", [2, 3], 3), ("you", [2, 3], 3), ("polar_express", [1, 2, 2], 4)],
+)
+def test_float16_restarts_once_unless_the_coefficients_are_steep(preset, float16, bfloat16, kernel):
+    def steps(n, dtype):
+        return lengths(planned(n, 4 * n, "gpu", kernel, ns_coefficients=preset, ns_dtype=dtype))
+
+    assert steps(256, "float16") == steps(4096, "float16") == float16
+    assert len(steps(4096, "bfloat16")) == len(steps(255, "float16")) == bfloat16
+
+
+def test_batches_share_launches_if_they_have_one_short_side_and_fit_one_chunk():
+    up, square, keys = (
+        planned(*x, "gpu", "triton") for x in [(4096, 14336), (4096,) * 2, (1024, 4096)]
+    )
+    assert (up.chunk, square.chunk) == (4, 7)
+    batches = [(4, up), (2, up), (3, keys), (3, square), (1, up), (1, keys), (9, up), (2, square)]
+    assert shared_launches(batches) == [[0], [1, 3], [2, 5], [4, 7], [6]]
+
+
+@pytest.mark.parametrize(
+    "options", [{"kernel": "plain"}, {"ns_dtype": "float32"}, {"preconditioning": "aol"}], ids=str
+)
+def test_only_the_kernel_in_half_precision_shares(options):
+    plan = planned(64, 256, "gpu", **{"kernel": "triton"} | options)
+    assert shared_launches([(1, plan), (1, plan)]) == [[0], [1]]
+
+
+def test_matrices_that_iterate_together_each_get_their_own_polynomials():
+    plan, random = planned(12, 40, ns_method="gram"), np.random.default_rng(0)
+    xs = [random.normal(size=shape) for shape in [(2, 12, 40), (1, 12, 12), (3, 12, 17)]]
+    xs = [x / np.linalg.norm(x, axis=(1, 2), keepdims=True) for x in xs]
+    ops = CountingProducts(plan.edges)
+    done = together(xs, plan, [ops] * 3, lambda xs: np.concatenate([*map(ops.gram, xs)]))
+    for x, result in zip(itertools.chain(*xs), itertools.chain(*done), strict=True):
+        expected = by_singular_values(x, Options().iteration().rows, "frobenius")
+        np.testing.assert_allclose(result, expected, rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

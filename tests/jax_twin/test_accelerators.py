@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.jax_mesh import LAYOUTS, OURS, step_cost_in_subprocess
 from benchmarks.shapes import llama
+from muon_jax.backends import target
 from muon_jax.distributed import exchange
 from tests.jax_twin.support import BIAS, Leaf, Trial, make_mesh
 
@@ -93,3 +94,13 @@ def test_the_tpu_compiler_keeps_the_exchange_and_the_memory_small():
     assert cost.collective_count <= 4 * len(set(model.values()))
     assert cost.bytes_moved <= 2.5 * shard_bytes / 2  # The exchange is in bfloat16.
     assert cost.temp_bytes <= 3 * shard_bytes
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"), [("9.0", "sm_90"), ("12.0", "sm_120"), ("gfx942", "gfx942")]
+)
+def test_a_card_has_its_name_in_the_table_of_tiles(capability, name):
+    with mock.patch.object(
+        jax, "local_devices", lambda: [mock.Mock(compute_capability=capability)]
+    ):
+        assert target.architecture() == name

@@ -1,5 +1,7 @@
 """The JAX step with the kernel in Triton's interpreter, behind a stand-in for jax-triton."""
 
+import collections
+import dataclasses
 import re
 import sys
 import threading
@@ -13,8 +15,14 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import muon_jax
+from benchmarks.shapes import llama3_8b
+from muon_core import tuning
 from muon_core.backends import TRITON, Backend
+from muon_core.matrix import Matrix, View
+from muon_core.options import Options
 from muon_jax import backends, first_use
+from muon_jax.backends import target
+from muon_jax.backends.newton_schulz import orthogonalize_slabs
 from muon_parity import gradients
 from muon_parity.oracle import orthogonalize, relative_error
 from tests.jax_twin.support import STACK, Leaf, Trial, make_mesh
@@ -22,6 +30,7 @@ from tests.jax_twin.support import STACK, Leaf, Trial, make_mesh
 pytestmark = pytest.mark.slow
 
 KERNEL = {"ns_kernel": "triton", "ns_dtype": "float16"}
+Described = collections.namedtuple("Described", ["array", "block"])
 
 
 @pytest.fixture
@@ -30,17 +39,28 @@ def launches():
     torch = pytest.importorskip("torch", reason="the interpreter takes torch's tensors")
     ran, lock = [], threading.Lock()
 
-    def triton_call(a, b, c, *, kernel, name, out_type, grid, backend_options, **arguments):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def triton_call(*given, kernel, name, out_type, grid, backend_options, **arguments):
+        blocks = [x.block if isinstance(x, Described) else None for x in given]
+
         def launch(*operands):
             out = torch.tensor(np.full(out_type.shape, np.nan, out_type.dtype))
             tensors = [x if x is None else torch.tensor(np.array(x, order="C")) for x in operands]
+            pairs = zip(tensors, blocks, strict=True)
+            tensors = [TensorDescriptor.from_tensor(x, block) if block else x for x, block in pairs]
             with lock:  # Each device has a thread, and the interpreter has global state.
                 kernel[(grid,)](*tensors, out, **arguments)
-            ran.append(arguments)
+            ran.append(arguments | {"count": len(out)})
             return out.numpy()
 
-        return jax.pure_callback(launch, out_type, a, b, c)
+        launch.flops = 2 * grid * arguments["height"] * arguments["width"] * arguments["inner"]
+        arrays = (x.array if isinstance(x, Described) else x for x in given)
+        return jax.pure_callback(launch, out_type, *arrays)
 
+    stand_in = SimpleNamespace(
+        triton_call=triton_call, TensorDescriptor=SimpleNamespace(from_array=Described)
+    )
     import triton.runtime.interpreter  # noqa: F401  It must outlive the patch of sys.modules.
 
     import muon_kernels.symmetric  # noqa: F401
@@ -50,7 +70,7 @@ def launches():
         mock.patch.dict(backends._implementations),
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setitem(sys.modules, "jax_triton", SimpleNamespace(triton_call=triton_call))
+        patch.setitem(sys.modules, "jax_triton", stand_in)
         yield ran
     sys.modules.pop("muon_jax.backends.triton", None)
     jax.clear_caches()
@@ -74,6 +94,69 @@ def test_a_step_on_a_mesh(launches):
     with jax.set_mesh(trial.mesh):
         trial.step(jax.jit(tx.update), tx.init(trial.params), limit=6e-3)
     assert launches
+
+
+@pytest.mark.parametrize("shape", [(264, 520), (520, 264), (264, 301)], ids=str)
+def test_wide_tiles_and_bulk_copies_on_ragged_shapes(shape, launches):
+    wide = tuning.product("sm_90", 1, 4096, 16, True).tiling
+    grad = gradients.real(shape, 1)[0]
+    with (
+        mock.patch.dict(tuning.TABLE, card=(tuning.Product(0, 0, wide),)),
+        mock.patch.object(target, "architecture", return_value="card"),
+    ):
+        result = jax.jit(lambda x: muon_jax.orthogonalize(x, **KERNEL))(grad)
+        assert relative_error(result, orthogonalize(grad)) < 1.5e-2
+    odd = shape[1] % 8 > 0  # X X^T is then dense, since one such matrix cannot fill a card.
+    assert [(x["width"], x["tma"]) for x in launches] == [(256, True)] * (16 - 2 * odd)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_matrices_with_one_short_side_share_their_launches(devices, launches):
+    shapes = {"up": (40, 16), "down": (16, 40), "square": (16, 16), "other": (8, 40)}
+    leaves = {f"{name}{i}": Leaf(x, P("x")) for name, x in shapes.items() for i in range(2)}
+    trial = Trial(leaves, make_mesh(x=devices), ns_method="gram", **KERNEL)
+    tx = trial.muon()
+    with jax.set_mesh(trial.mesh):
+        trial.step(jax.jit(tx.update), tx.init(trial.params), limit=2e-2)
+    assert {x["count"] for x in launches if x["beta"] and x["size"] == 16} == {6 // devices}
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_a_stack_of_several_chunks_at_any_scale(scale, launches):
+    x = gradients.gaussian((8, 24), 5)
+    three = dataclasses.replace(TRITON, workspace=3 * 2 * 8 * (2 * 24 + 5 * 8))
+    backends._implementations[three] = backends.of(TRITON)
+    iteration = dataclasses.replace(Options(ns_dtype="float16").iteration(), backend=three)
+    rest = [View.of("", x.shape, Matrix(2, 1))], 1e-37, iteration, "gpu"
+    (result,) = jax.jit(lambda x: orthogonalize_slabs([x], *rest))(scale * x)
+    assert relative_error(result, orthogonalize(x)) < 6e-3
+    assert {launch["count"] for launch in launches} == {3, 2}
+
+
+def flops(jaxpr):
+    """Counts XLA's products, and the tiles of the stand-in for the kernel."""
+    total = 0
+    for step in jaxpr.eqns:
+        if step.primitive.name == "dot_general":
+            (axis,), _ = step.params["dimension_numbers"][0]
+            total += 2 * step.outvars[0].aval.size * step.invars[0].aval.shape[axis]
+        elif step.primitive.name == "pure_callback":
+            total += step.params["callback"].callback_func.flops
+        inner = (getattr(x, "jaxpr", x) for x in step.params.values())
+        total += step.params.get("length", 1) * sum(flops(x) for x in inner if hasattr(x, "eqns"))
+    return total
+
+
+def test_llama_3_8b_takes_at_most_2_percent_more_flops_than_gram_newton_schulz(launches):
+    from benchmarks.triton_counts import peer_flops
+
+    shapes = llama3_8b()
+    slabs = [jax.ShapeDtypeStruct((1, *shape), np.float32) for shape in shapes.values()]
+    views = [View.of("", shape[::-1], Matrix(0, 1)) for shape in shapes.values()]
+    rest = views, 1e-15, Options().iteration("triton"), "gpu"
+    with mock.patch.object(target, "architecture", return_value="sm_90"):
+        traced = jax.make_jaxpr(lambda slabs: orthogonalize_slabs(slabs, *rest))(slabs)
+    assert 1 <= flops(traced.jaxpr) / peer_flops(shapes) <= 1.02
 
 
 def test_xla_fuses_the_stages_around_the_kernel(launches):
@@ -116,7 +199,7 @@ def traced_step(leaves, **options):
 )
 def test_by_default_the_check_runs_each_kind_of_kernel_in_the_step(devices, options, candidate):
     def kinds():
-        found = {(x["tile"], x["by_columns"], x["dense"] == 16, not x["beta"]) for x in candidate}
+        found = {(x["height"], x["by_columns"], x["dense"] == 16, not x["beta"]) for x in candidate}
         candidate.clear()
         return found
 
@@ -133,7 +216,7 @@ def test_by_default_the_check_runs_each_kind_of_kernel_in_the_step(devices, opti
 
 def test_a_wrong_kernel_is_left_out_with_a_warning(candidate):
     with (
-        mock.patch("muon_kernels.symmetric.tile_count", return_value=0),
+        mock.patch.object(tuning.Tiling, "programs", return_value=0),
         pytest.warns(UserWarning, match="takes the plain back end.*differs"),
     ):
         assert "callback" not in traced_step({"w": Leaf((8, 24))}).as_text()
@@ -141,7 +224,7 @@ def test_a_wrong_kernel_is_left_out_with_a_warning(candidate):
 
 def test_one_of_several_processes_raises_and_does_not_fall_back_alone(candidate):
     with (
-        mock.patch("muon_kernels.symmetric.tile_count", return_value=0),
+        mock.patch.object(tuning.Tiling, "programs", return_value=0),
         mock.patch.object(jax, "process_count", return_value=2),
         pytest.raises(ValueError, match=r"differs.*ns_kernel='plain'"),
     ):

@@ -13,9 +13,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from muon_torch import Matrix, Muon
+from muon_core import tuning
+from muon_core.newton_schulz.products import Factors
+from muon_torch import Matrix, Muon, devices
 from muon_torch.backends.triton import launch
-from muon_torch.backends.triton.products import symmetric_product
+from muon_torch.backends.triton.symmetric import symmetric_product
+from tests.cubin import spilled_bytes
 
 
 def step(shapes, dtype=torch.float32, **options):
@@ -27,10 +30,18 @@ def step(shapes, dtype=torch.float32, **options):
     Muon(params, weight_decay=0.1, ns_kernel="triton", **options).step()
 
 
-def product(shape, dtype, transposed=False):
+def product(shape, dtype, transposed=False, factors=(), tiling=None):
     x = torch.empty(shape, dtype=dtype, device="meta")
     x = x.mT if transposed else x
-    symmetric_product(x, x, x.new_empty(*x.shape[:2], x.shape[1]), alpha=2.0, beta=-4.0)
+    symmetric_product(x, x, Factors(*factors), tiling)
+
+
+def every_form():
+    """Each form that this card can choose, with the operands that need the most shared memory."""
+    entries = tuning.entries(devices.architecture(None))
+    for tiling in {x.tiling for x in entries if type(x) is tuning.Product and x.bits == 16}:
+        product((2, 1024, 1024), torch.float16, True, (), tiling)
+        product((2, 1024, 1024), torch.float16, False, (2, 3, 4, 5), tiling)
 
 
 EVERYTHING = {
@@ -46,8 +57,18 @@ CASES = {
         {"w": (32, 64)}, torch.bfloat16, ns_steps=1, hyperball=True, stochastic_rounding=True
     ),
     "float16 at random": lambda: step({"w": (32, 64)}, torch.float16, ns_steps=1),
-    "bfloat16": lambda: product((2, 768, 768), torch.bfloat16, transposed=True),
-    "small": lambda: product((2, 256, 256), torch.float16, transposed=True),
+    "bfloat16 table": lambda: step({"embed": (128256, 4096), "norm": (4096,)}, torch.bfloat16),
+    "ragged AdamW": lambda: step(
+        {"bias": (33,)},
+        torch.float16,
+        adam_dtype="bfloat16",
+        adam_weight_decay=0.1,
+        **dict.fromkeys(["master_weights", "cautious_weight_decay", "capturable"], True),
+    ),
+    "int8": lambda: step({"w": (32, 4096)}, torch.bfloat16, ns_steps=1, momentum_dtype="int8"),
+    "bfloat16": lambda: product((8, 4096, 4096), torch.bfloat16, transposed=True),
+    "small": lambda: product((64, 256, 256), torch.float16, transposed=True),
+    "every form": every_form,
     "float32": lambda: product((2, 768, 3072), torch.float32),
     "constants": lambda: product((1, 1, 1), torch.float16),
 }
@@ -71,11 +92,17 @@ def main(backend, arch):
         found[case, compiled.hash] = {
             "case": case,
             "kernel": kernel.fn.__name__,
+            "form": [options.get(name) for name in tuning.Tiling._fields],
+            "spilled": spilled_bytes(compiled.asm["cubin"]) if backend == "cuda" else 0,
             "shared": compiled.metadata.shared,
             "code": compiled.asm["ptx" if backend == "cuda" else "amdgcn"],
         }
 
-    with mock.patch.multiple(launch, launch=compile_only, check_supported=mock.DEFAULT):
+    card = f"sm_{arch}" if backend == "cuda" else arch
+    with (
+        mock.patch.multiple(launch, launch=compile_only, check_supported=mock.DEFAULT),
+        mock.patch.object(devices, "architecture", return_value=card),
+    ):
         for case in CASES:
             CASES[case]()
     json.dump(list(found.values()), sys.stdout)

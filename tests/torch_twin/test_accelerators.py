@@ -206,9 +206,17 @@ def test_an_mi200_iterates_in_bfloat16(architecture, dtype):
     with (
         mock.patch("torch.version.hip", "7.0"),
         mock.patch("torch.cuda.get_device_properties", return_value=card),
+        mock.patch.object(devices, "architecture", devices.architecture.__wrapped__),
     ):
         platform = devices.platform(torch.device("cuda", 0))
     assert DEFAULTS.iteration().dtype_on(platform, "float32") == dtype
+
+
+def test_a_card_has_its_name_in_the_table_of_tiles():
+    with mock.patch(
+        "torch.cuda.get_device_properties", lambda _: SimpleNamespace(major=9, minor=0)
+    ):
+        assert devices.architecture.__wrapped__(torch.device("cuda", 0)) == "sm_90"
 
 
 def _settings_stay_as_they_were():

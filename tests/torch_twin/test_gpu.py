@@ -7,8 +7,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 import muon_torch
+from muon_core.newton_schulz.products import Factors
 from muon_parity import oracle
-from muon_torch.backends.triton.products import symmetric_product
+from muon_torch.backends.triton.symmetric import symmetric_product
 from tests.torch_twin.layouts import placed
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import Trial, assert_identical, bag, snapshot
@@ -27,7 +28,7 @@ def fresh_start():
 
 def polynomial(x):
     gram = symmetric_product(x, x)
-    return symmetric_product(gram, gram, gram, 2.0, -4.75)
+    return symmetric_product(gram, gram, Factors(2.0, -4.75))
 
 
 def worst_step_error(gradient_scale=1.0, **options):

@@ -3,13 +3,18 @@
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import muon_torch
+from muon_core import tuning
+from muon_core.newton_schulz.products import Factors
 from muon_kernels import symmetric
 from muon_parity import oracle
+from muon_torch import devices
 from muon_torch.backends.triton import launch
 from muon_torch.backends.triton.launch import check_supported
-from muon_torch.backends.triton.products import symmetric_product
+from muon_torch.backends.triton.symmetric import symmetric_product
 
 ON_CUDA = pytest.mark.gpu
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -35,31 +40,33 @@ def like(request):
 
 
 @pytest.fixture
-def products(monkeypatch):
-    """The size of every product that reaches the kernel."""
-    sizes, original = [], launch.launch
+def launched(monkeypatch):
+    """The arguments of every launch of the kernel, by name."""
+    found, original = [], launch.launch
 
     def record(kernel, programs, *arguments, **options):
         if kernel is symmetric.kernel:
-            sizes.append(arguments[0].shape[1])
+            found.append(dict(zip(kernel.arg_names, arguments, strict=False)) | options)
         original(kernel, programs, *arguments, **options)
 
     monkeypatch.setattr(launch, "launch", record)
-    return sizes
+    return found
 
 
-def check_product(a, b, c=None, alpha=1.0, beta=0.0):
+def check_product(a, b, *factors, tiling=None):
     """Asserts the mirrored lower triangle, to within float32 sums and one rounding.
 
     The operands need not give a symmetric product, so a tile from the wrong side shows.
     """
-    result = symmetric_product(a, b, c, alpha, beta)
+    alpha, beta, gamma, delta = factors = Factors(*factors)
+    out = a.new_full((len(a), a.shape[1], a.shape[1]), torch.nan)
+    result = symmetric_product(a, b, factors, tiling, out)
     assert (result.dtype, result.device) == (a.dtype, a.device)
     assert torch.equal(result, result.mT)
     x, y = a.double(), b.double()
-    addend = 0 if c is None else beta * c.double()
-    expected = alpha * x @ y.mT + addend
-    magnitude = abs(alpha) * x.abs() @ y.abs().mT + abs(addend)
+    terms = [beta * x, gamma * y, delta * torch.eye(x.shape[1]).to(x)] if any(factors[1:]) else []
+    expected = alpha * x @ y.mT + sum(terms)
+    magnitude = abs(alpha) * x.abs() @ y.abs().mT + sum(map(abs, terms))
     kind = torch.finfo(a.dtype)
     bound = kind.eps / 2 * (expected.abs() + kind.tiny) + 2e-6 * magnitude
     assert ((result.double() - expected).abs().tril() <= bound).all()
@@ -76,7 +83,88 @@ def randn(like, *shape):
 )
 def test_product_with_whole_and_ragged_tiles(like, shape):
     batch, size, _ = shape
-    check_product(randn(like, *shape), randn(like, *shape), randn(like, batch, size, size), 2, -4.7)
+    check_product(randn(like, *shape), randn(like, *shape), 2)
+    check_product(randn(like, batch, size, size), randn(like, batch, size, size), 2, -4.7, 3, 5)
+
+
+FORMS = {x.tiling for card in tuning.TABLE.values() for x in card if type(x) is tuning.Product}
+
+
+def check_form(like, launched, tiling, size):
+    known = [getattr(x, "tiling", None) for x in tuning.entries(devices.architecture(like.device))]
+    if like.is_cuda and (tiling not in known or like.itemsize > 2):
+        pytest.skip("this card never takes it")
+    wide, square = (2, size, tiling.depth + 8), (2, size, size)
+    check_product(randn(like, *wide), randn(like, *wide), tiling=tiling)
+    check_product(*(randn(like, *wide).mT.contiguous().mT for _ in "ab"), tiling=tiling)
+    check_product(randn(like, *square), randn(like, *square), 2, -4.7, 3, 5, tiling=tiling)
+    assert {tuning.Tiling(*map(x.get, tiling._fields)) for x in launched} == {tiling}
+    assert [x["by_columns"] for x in launched] == [False, tiling.tma, False]
+
+
+@pytest.mark.parametrize("tiling", sorted(FORMS), ids=lambda x: "-".join(map(str, x)))
+def test_every_form_on_ragged_shapes(like, launched, tiling):
+    """The last block of a wide form has only one of its two rows of tiles."""
+    check_form(like, launched, tiling, tiling.width + 8 + (not tiling.tma))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiling", sorted(FORMS), ids=lambda x: "-".join(map(str, x)))
+def test_and_where_the_last_block_is_nearly_whole(like, launched, tiling):
+    check_form(like, launched, tiling, 3 * tiling.width - 8 - (not tiling.tma))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [256, 1024, 2048])
+def test_the_size_of_a_launch_changes_no_bit(size, dtype):
+    """Replicas that Muon was not told of may have other matrices beside the same one."""
+    a, b = torch.randn(2, 1, size, size, dtype=dtype, device=CUDA) / 16
+    first, *others = (
+        symmetric_product(a, b, Factors(2.1, -4.7, 3.3, 5.1), tiling)
+        for tiling in tuning.forms(devices.architecture(a.device), size, size)
+    )
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(("blocks", "group"), [(1, 1), (4, 1), (5, 2), (6, 3), (7, 3), (3, 8)])
+def test_the_bands_cover_the_triangle(blocks, group):
+    a, b = torch.randn(2, 2, 32 * blocks - 5, 16, generator=torch.Generator().manual_seed(0))
+    check_product(a, b, tiling=tuning.Tiling(16, 32, 16, group, 1, 1))
+
+
+@triton.jit
+def _places(out, side, group: tl.constexpr):
+    row, column = symmetric._block(tl.program_id(0), side, group)
+    tl.store(out + 2 * tl.program_id(0), row)
+    tl.store(out + 2 * tl.program_id(0) + 1, column)
+
+
+@pytest.mark.slow
+def test_programs_that_run_together_read_few_rows_of_the_operands():
+    """For a side of 14,336, where 66 blocks at a time fill an H100. Row by row they read 56."""
+    out = torch.empty(56 * 57 // 2, 2, dtype=torch.int32)
+    _places[(len(out),)](out, 56, tuning.product("sm_90", 1, 14336, 16, True).tiling.group)
+    assert sorted(out.tolist()) == torch.tril_indices(56, 56).T.tolist()
+    assert np.mean([len(wave.unique()) for wave in out.split(66)]) < 20
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x[:, :, 1:],
+        lambda x: x[:, :, :-1].contiguous(),
+        lambda x: x[:, :, ::2],
+        lambda x: x[:1].expand(x.shape),
+    ],
+    ids=["address", "rows", "steps", "broadcast"],
+)
+def test_what_bulk_copies_cannot_read_gets_plain_loads(spoil, launched):
+    a = spoil(torch.randn(2, 24, 48, generator=torch.Generator().manual_seed(0)).half())
+    b, tiling = a.flip(1).contiguous(), tuning.Tiling(32, 32, 32, 8, 2, 2, tma=True)
+    check_product(a, b, tiling=tiling)
+    check_product(b, a, tiling=tiling)
+    assert [x["tma"] for x in launched] == [False, False]
 
 
 def test_long_sums_accumulate_in_float32(like):
@@ -87,15 +175,23 @@ def test_long_sums_accumulate_in_float32(like):
 def test_any_strides(like):
     transposed = randn(like, 2, 40, 70).mT
     sliced = randn(like, 4, 141, 125)[::2, 1::2, 5::3]
-    broadcast = randn(like, 70, 70).mT.expand(2, 70, 70)
-    check_product(transposed, sliced, broadcast, -0.5, 3.0)
+    check_product(transposed, sliced, -0.5)
     check_product(sliced, transposed)
+    check_product(randn(like, 70, 70).mT.expand(2, 70, 70), randn(like, 2, 70, 70).mT, 1, 3, 2)
 
 
 def test_nothing_beyond_the_edges_is_read(like):
     moat = like.new_full((2, 80, 80), torch.nan)
     inside = moat[:, 3:70, 5:72].copy_(randn(like, 2, 67, 67))
-    check_product(inside, inside.mT, inside, 1.0, 1.0)
+    check_product(inside, inside.mT, 1.0, 1.0)
+
+
+def test_nor_by_bulk_copies(launched):
+    moat = torch.full((2, 80, 80), torch.nan, dtype=torch.float16)
+    inside = moat[:, 3:70, 8:75].normal_()
+    for x in (inside, inside.mT):
+        check_product(x, x, tiling=tuning.Tiling(32, 64, 32, 8, 2, 2, tma=True))
+    assert all(x["tma"] for x in launched)
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -104,20 +200,20 @@ def test_offsets_past_32_bits(like, axis):
     shape, strides = [2, 33, 33], [33 * 33, 33, 1]
     shape[axis], strides[axis] = 33, 2**26
     a = like.new_empty(2**31 + 33**3).as_strided(shape, strides).copy_(randn(like, *shape))
-    check_product(a, a, a, 1.0, 1.0)
+    check_product(a, a, 1.0, 1.0)
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 4), (2, 0, 4), (2, 4, 0)], ids=str)
 def test_empty_operands(like, shape):
-    a, c = like.new_empty(shape), like.new_ones(*shape[:2], shape[1])
-    assert torch.equal(symmetric_product(a, a, c, beta=3.0), 3 * c)
+    a = like.new_empty(shape)
+    assert torch.equal(symmetric_product(a, a), like.new_zeros(*shape[:2], shape[1]))
 
 
-def test_nan_stays_in_its_matrix_and_a_zero_beta_ignores_c(like):
+def test_nan_stays_in_its_matrix(like):
     a = randn(like, 3, 20, 20)
     expected = symmetric_product(a, a)
     a[1] = torch.nan
-    result = symmetric_product(a, a, torch.full_like(a, torch.nan), beta=0.0)
+    result = symmetric_product(a, a)
     assert result[1].isnan().all()
     assert torch.equal(result[::2], expected[::2])
 
@@ -137,15 +233,15 @@ def test_traces_into_one_graph_for_every_size(like):
 
 @pytest.mark.parametrize("method", ["standard", "gram"])
 @pytest.mark.parametrize("shape", [(1, 70, 96), (2, 60, 24)], ids=str)
-def test_orthogonalize_matches_the_oracle(like, products, method, shape):
+def test_orthogonalize_matches_the_oracle(like, launched, method, shape):
     x = torch.randn(shape, device=like.device)
     result = muon_torch.orthogonalize(x, ns_kernel="triton", ns_dtype=like.dtype, ns_method=method)
     assert oracle.relative_error(result, oracle.orthogonalize(x)) < STEP_ERROR[like.dtype]
-    assert len(products) >= 10
-    assert set(products) == {min(shape[-2:])}
+    assert len(launched) >= 10
+    assert {x["size"] for x in launched} == {min(shape[-2:])}
 
 
-def test_steps_match_the_oracle(like, products):
+def test_steps_match_the_oracle(like, launched):
     shapes = {"wide": (16, 48), "tall": (48, 16), "square": (40, 40)}
     weights = {
         name: torch.zeros(shape, device=like.device, requires_grad=True)
@@ -162,7 +258,7 @@ def test_steps_match_the_oracle(like, products):
         optimizer.step()
     for name, weight in weights.items():
         assert oracle.relative_error(weight, reference.params[name]) < STEP_ERROR[like.dtype]
-    assert set(products) == {16, 40}
+    assert {x["size"] for x in launched} == {16, 40}
 
 
 @pytest.mark.parametrize(

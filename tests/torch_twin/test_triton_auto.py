@@ -14,10 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing._internal.two_tensor import TwoTensor
 
 import muon_torch
+from muon_core import tuning
 from muon_core.backends import stand_in_shape
 from muon_core.newton_schulz.plan import ns_plan
 from muon_core.options import Options
-from muon_kernels import stages, symmetric
+from muon_kernels import adamw, stages, symmetric, tables
 from muon_parity import oracle
 from muon_parity.checks import HALF_LIMITS
 from muon_parity.oracle import relative_error
@@ -100,7 +101,7 @@ def test_a_stand_in_is_small_and_gets_the_kernels_of_its_matrix():
         tiles = [min(1024, 2 ** (side - 1).bit_length()) for side in shape]
         divisors = [(side == 1, side % 8 == 0, side % 16 == 0) for side in shape]
         order = shape[0] < shape[1], shape[0] > shape[1]
-        return symmetric.choose_tiling(min(shape), 2), tiles, divisors, order
+        return tiles, divisors, order
 
     def longest_segment(shape):
         return max(map(len, ns_plan(*shape, iteration, "gpu", "float32").segments))
@@ -140,20 +141,46 @@ def step_once(shape=(8, 16), dtype=torch.float32, grad_dtype=None, **options):
 
 
 BFLOAT16 = {"dtype": torch.bfloat16}
+ADAMW = {"rules": {"q.*": muon_torch.Matrix(1, 0), "k.*": "adamw"}}
 # A fault, what a run needs to meet it, and a run that is nearly the same but does not.
 FAULTS = {
     "tiles of 64": (
-        planted(symmetric.kernel, lambda x: x["tile"] == 64),
+        planted(symmetric.kernel, lambda x: x["height"] == 64),
         {"shape": (33, 40)},
         {"shape": (32, 40)},
     ),
     "tiles of 128": (
-        planted(symmetric.kernel, lambda x: x["tile"] == 128),
+        planted(symmetric.kernel, lambda x: x["height"] == 128),
         {"shape": (512, 512), "preconditioning": "aol"},
         {"shape": (512, 512), "dion_fraction": 0.125},
     ),
+    "tiles that only a larger batch would get": (
+        planted(symmetric.kernel, lambda x: x["height"] == 128),
+        {"shape": (512, 512), "ns_method": "standard"},
+        {"shape": (496, 496), "ns_method": "standard"},
+    ),
+    "AdamW": (
+        planted(adamw.adamw, lambda x: x["aligned"]),
+        BFLOAT16 | ADAMW,
+        ADAMW,
+    ),
+    "AdamW's random bits": (
+        planted(adamw.adamw, lambda x: x["weight_constants"], weight_constants=(0, 1, 0, 0)),
+        BFLOAT16 | ADAMW,
+        BFLOAT16 | ADAMW | {"master_weights": True},
+    ),
+    "AdamW on ragged sizes": (
+        planted(adamw.adamw, lambda x: not x["aligned"], b2=0.0),
+        ADAMW | {"adam_dtype": "bfloat16"},
+        {"adam_dtype": "bfloat16"},
+    ),
+    "the scales of int8": (
+        planted(stages.advance, lambda x: x["peaks"] is not None),
+        {"momentum_dtype": "int8"},
+        {"momentum_dtype": "bfloat16"},
+    ),
     "Gram steps": (
-        planted(symmetric.kernel, lambda x: x["gamma"] is not None),
+        planted(symmetric.kernel, lambda x: x["d"] is not None),
         {"ns_method": "gram"},
         {"ns_method": "standard"},
     ),
@@ -225,6 +252,23 @@ def test_a_fault_is_caught_if_and_only_if_the_run_would_meet_it(fault):
         assert step_once(**misses).backend == "triton"
 
 
+@pytest.mark.parametrize("tiling", tuning.forms("sm_90", 2048, 2049), ids=lambda x: str([*x]))
+def test_on_an_h100_each_form_is_checked(tiling):
+    """2048 x 2049 is read by bulk copies in its n x n products, and by plain loads in X X^T."""
+
+    def is_faulty(given):
+        return tuple(map(given.get, tiling._fields)) == tiling
+
+    with (
+        as_if_on_a_gpu(planted(symmetric.kernel, is_faulty)),
+        mock.patch.object(devices, "architecture", return_value="sm_90"),
+    ):
+        uses = first_use.products(torch.device("cpu"), "float16", "standard", (2048, 2049), False)
+        works, fault = first_use.check(None, uses)
+    assert not works and "differs" in fault
+    assert len(uses) == 3
+
+
 def test_the_products_are_checked_in_the_runs_own_type():
     """The interpreter refuses bfloat16 products, and that is a fault of this type alone."""
     with as_if_on_a_gpu(), pytest.warns(UserWarning, match="plain back end.*bfloat16"):
@@ -233,7 +277,7 @@ def test_the_products_are_checked_in_the_runs_own_type():
 
 
 def test_a_long_table_is_checked_before_a_kernel_follows_it():
-    launcher = planted(stages.fill, lambda x: x["count"] == 256, count=255)
+    launcher = planted(tables.fill, lambda x: x["count"] == 256, count=255)
     with as_if_on_a_gpu(launcher), pytest.warns(UserWarning, match="table of 256"):
         assert step_once().backend == "plain"
 

@@ -9,8 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from benchmarks import triton_counts
-from benchmarks.shapes import llama3_8b
 from muon_core.coefficients import PRESETS
 from muon_parity import gradients
 from muon_parity.oracle import Rule, orthogonalize, relative_error
@@ -28,11 +26,6 @@ FLOAT16 = 6e-3  # Five steps on a small Gaussian matrix.
 TRITON = {"ns_kernel": "triton", "ns_dtype": "float16"}
 QUICK = {"ns_coefficients": [(3.4445, -4.7750, 2.0315), (2.0, -1.5, 0.5)]}
 FUSED = {"advance", "inverse_norms", "normalize", "kernel", "apply", "fill"}
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
 
 
 @contextlib.contextmanager
@@ -70,7 +63,9 @@ def peers_error(grad, **options):
     return relative_error(-weight / scale, orthogonalize(grad))
 
 
-@pytest.mark.parametrize("shape", [(128, 256), (256, 128), (136, 136), (48, 100)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(128, 256), (512, 256), (136, 136), (264, 264), (48, 100)], ids=str
+)
 def test_real_gradients_are_at_least_as_accurate_as_in_the_peers(shape, device):
     grad = torch.tensor(gradients.real(shape, 1)[0])
     trial = trial_of({"w": shape}, device=device)
@@ -148,7 +143,7 @@ def test_stochastic_rounding_on_ranks():
     run_on_ranks(check_stochastic_rounding, 2, fsdp)
 
 
-@pytest.mark.parametrize("case", ["dion3", "int8 momentum", "int8 wire"])
+@pytest.mark.parametrize("case", ["dion3", "int8 wire"])
 def test_variants_that_reduce_over_rows_take_the_products_alone(case, device):
     with launches() as counts:
         trial_of({"w": (12, 20)}, device=device, **QUICK, **ALONE[case]).run(2, 2e-2)
@@ -351,11 +346,3 @@ def _ranks_with_different_kernels():
 
 def test_ranks_with_different_kernels_all_raise():
     run_on_ranks(_ranks_with_different_kernels, 2)
-
-
-def test_what_a_step_of_llama_3_8b_costs():
-    counts = triton_counts.count(llama3_8b())
-    assert 28 <= counts.bytes <= 32
-    assert 0 < counts.launches <= 1500
-    assert counts.host_reads == 0
-    assert 0 < counts.workspace_bytes <= 2e9

@@ -7,27 +7,24 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from muon_core.arithmetic import rounding
+from muon_core import tuning
+from muon_core.arithmetic.ops import powers
 from muon_core.distributed.wire import encoded_sizes
 from muon_core.grouping import positions_by
-from muon_core.newton_schulz.iteration import newton_schulz
-from muon_core.newton_schulz.plan import ns_plan
+from muon_core.options import Iteration
 from muon_kernels import stages
+from muon_torch import devices
 from muon_torch.backends.blocks import Blocks
 from muon_torch.backends.plain import Plain
-from muon_torch.backends.triton import launch
+from muon_torch.backends.triton import adamw, launch, products
 from muon_torch.backends.triton.launch import TYPES
-from muon_torch.backends.triton.products import KernelProducts, NormalizedProducts
 from muon_torch.batch import Batch, Pieces, Update
+from muon_torch.ops import ShardOps
 from muon_torch.plan.member import GRAD, STEP, WEIGHT
 from muon_torch.plan.parcels import Parcels
 from muon_torch.variants import cautious
-
-_TILE = 4096  # The entries of one program.
-_WARPS = 8
-_RANDOM = rounding.seed(WEIGHT), rounding.GOLDEN, *rounding.MULTIPLIERS
-_PRODUCTS = NormalizedProducts(Blocks())
 
 # Where a kernel finds a piece: in the step's tensors under this slot, in one tensor, or nowhere.
 Operand = str | Pieces | None
@@ -38,6 +35,7 @@ class _Launch(NamedTuple):
 
     programs: int
     table: torch.Tensor  # For each slab and operand, its tensor's position and its offset.
+    tile: dict[str, Any]
     sides: tuple[int, int]
     strides: list[Any]  # Each operand's, and then those of the flat indices.
     types: list[Any]
@@ -47,6 +45,9 @@ class _Launch(NamedTuple):
 
 class Triton(Plain):
     """A parameter that its element-wise kernels do not cover still gets its products."""
+
+    adamw = staticmethod(adamw.step)
+    iterate = staticmethod(products.iterate)
 
     def check(self, device: torch.device, ns_dtype: str) -> None:
         """Raises unless the kernels give right results on this device in this type."""
@@ -59,26 +60,32 @@ class Triton(Plain):
             if launch.table(entries, device)[:size].tolist() != entries:
                 raise RuntimeError(f"A table of {size} addresses was written wrongly.")
 
-    def products(self, blocks: Blocks) -> KernelProducts:
+    def products(self, blocks: Blocks, iteration: Iteration) -> products.KernelProducts:
         """Returns the products that use the symmetric kernel."""
-        return KernelProducts(blocks)
+        return products.KernelProducts(blocks, iteration.tried)
 
     def advance(self, batch: Batch, out: Pieces | None) -> None:
         """Moves the momentum, and encodes what to orthogonalize into `out`."""
-        options, width = batch.options, batch.plan.kind.width
-        for x, sources, tiles in _launches(batch, (GRAD, "momentum", out)):
-            where = x.table, *sources, *x.sides, *x.strides[:2], encoded_sizes(*x.sides, width)[0]
-            how = 1 - options.momentum, *x.types, options.nesterov
-            launch.launch(stages.advance, x.programs, *where, *how, **tiles)
+        if batch.options.momentum_dtype != "int8":
+            _advance(batch, out)
+            return
+        ops, rows = ShardOps(batch), (*batch.plan.shape[:2], 1)
+        old = batch.divide(batch.local(batch.state["momentum_scale"]).contiguous())
+        peaks = torch.zeros(rows, dtype=torch.int32, device=batch.first.home)
+        _advance(batch, None, old, None, None, batch.divide(peaks))
+        largest = ops.completed(peaks.to(torch.uint8), batch.view.inputs, dist.ReduceOp.MAX)
+        batch.state["momentum_scale"] = scales = powers(largest, torch.float32, ops)
+        new = batch.divide(batch.local(scales).contiguous())
+        _advance(batch, out, old, new, batch.divide(ops.dither()), None)
 
-    def orthogonalize(
+    def normalized(
         self, batch: Batch, parcels: Parcels, buffer: torch.Tensor, slabs: Any
-    ) -> torch.Tensor:
-        """Returns the stacked direction, in the type of the iteration.
+    ) -> list[torch.Tensor]:
+        """Decodes the matrices of each part, and divides them by their norms.
 
         `slabs` are the entries in the buffer, if each slab is in one parcel.
         """
-        plan, view, member = batch.plan, batch.view, batch.first
+        plan, view = batch.plan, batch.view
         if parcels not in plan.cache:
             plan.cache[parcels] = _shards(batch, parcels)
         table, boxes, largest, programs, tiles = plan.cache[parcels]
@@ -86,22 +93,19 @@ class Triton(Plain):
         for part, (count, rows, columns) in zip(view.parts, view.matrices, strict=True):
             inverses = torch.empty(count, dtype=torch.float64, device=buffer.device)
             where = sum(view.split), *part
-            sizes: Any = *where, eps, plan.kind.width, 1024
+            sizes: Any = *where, eps, plan.kind.width, tuning.NORM_BLOCK
             launch.launch(stages.inverse_norms, count, table, buffer, inverses, boxes, *sizes)
             x = slabs
             if slabs is None or len(view.split) > 1:
                 x = torch.empty(count, rows, columns, dtype=buffer.dtype, device=buffer.device)
             sizes = x.stride()[:2], boxes, *largest, *where
             launch.launch(stages.normalize, programs, table, buffer, inverses, x, *sizes, **tiles)
-            products = ns_plan(rows, columns, *member.products)
-            wide = x.mT if rows > columns else x
-            x = newton_schulz(wide, None, member.iteration, products, _PRODUCTS)
-            done.append(x.mT if rows > columns else x)
-        return view.join(done, torch.cat)
+            done.append(x)
+        return done
 
     def apply(self, batch: Batch, update: Update) -> None:
         """Changes the weights, reading each direction where it lies."""
-        gain, rate = update.gain, batch.rate
+        gain = update.gain
         by_rows = [x if isinstance(x, torch.Tensor) else None for x in (gain, update.factor)]
         is_known = update.decay_mask in (None, cautious.agrees)
         if not is_known or [x for x in by_rows if x is not None and x.shape[-1] > 1]:
@@ -109,7 +113,6 @@ class Triton(Plain):
             return
         gains, factors = [None if x is None else batch.divide(x.float()) for x in by_rows]
         master = "master" if "master" in batch.first.positions else None
-        on_device = isinstance(rate, torch.Tensor) and rate.device == batch.first.home
         operands = update.direction, WEIGHT, master, gains, factors
         for x, sources, tiles in _launches(batch, operands, update.at_random):
             launch.launch(
@@ -117,13 +120,26 @@ class Triton(Plain):
                 x.programs,
                 *(x.table, *sources, *x.sides, *x.strides[:3]),
                 *(gains and x.strides[3][0], factors and x.strides[4][0]),
-                *((x.strides[5], _RANDOM) if update.at_random else (None, None)),
+                *(
+                    (x.strides[5], launch.random_constants(WEIGHT))
+                    if update.at_random
+                    else (None, None)
+                ),
                 1.0 if gains else float(gain),
-                *((rate, 0.0) if on_device else (None, float(rate))),
+                *launch.rate(batch),
                 float(update.decay),
                 *(*x.types[:2], update.decay_mask is not None),
                 **tiles,
             )
+
+
+def _advance(batch: Batch, out: Pieces | None, *for_int8: Pieces | None) -> None:
+    options, width = batch.options, batch.plan.kind.width
+    for x, sources, tiles in _launches(batch, (GRAD, "momentum", out, *for_int8)):
+        sources = sources if for_int8 else [*sources, *[None] * 4]
+        where = x.table, *sources, *x.sides, *x.strides[:2], encoded_sizes(*x.sides, width)[0]
+        how = 1 - options.momentum, *x.types[:3], options.nesterov
+        launch.launch(stages.advance, x.programs, *where, *how, **tiles)
 
 
 def _launches(
@@ -143,7 +159,7 @@ def _launches(
     is_aligned = not [x for x in sources[:3] if x is not None and x.data_ptr() % 16]
     for x in cache[key]:
         aligned = is_aligned and x.is_aligned and not x.positions & addresses.odd
-        yield x, sources, _tile(batch.plan.kind.width, aligned)
+        yield x, sources, x.tile | {"aligned": aligned}
 
 
 def _planned(batch: Batch, operands: Sequence[Operand], counts: bool) -> Iterator[_Launch]:
@@ -171,8 +187,9 @@ def _planned(batch: Batch, operands: Sequence[Operand], counts: bool) -> Iterato
         table = launch.table([n for slab in slabs for x in slab for n in x[:2]], batch.first.home)
         wide = [x for slab in slabs for x in slab[:3] if x[2]]  # The rest have one value a row.
         yield _Launch(
-            len(slabs) * _tiles(sides, plan.kind.width),
-            *(table, sides, [x for x, _ in layouts], [TYPES.get(x) for _, x in layouts]),
+            len(slabs) * _tiles(batch, sides),
+            *(table, _tile(batch), sides),
+            *([x for x, _ in layouts], [TYPES.get(x) for _, x in layouts]),
             all(offset * dtype.itemsize % 16 == 0 for _, offset, dtype in wide),
             frozenset(at for at, _, _ in wide),
         )
@@ -192,14 +209,17 @@ def _shards(batch: Batch, parcels: Parcels) -> tuple[Any, ...]:
         entries += (x.offset + slab * x.strides[0] for slab in slabs for x in windows)
     _, heights, lefts, widths, _ = zip(*fields, strict=True)
     largest, is_aligned = (max(heights), max(widths)), all(n % 8 == 0 for n in (*lefts, *widths))
-    programs = batch.plan.shape[0] * boxes * _tiles(largest, width)
+    programs = batch.plan.shape[0] * boxes * _tiles(batch, largest)
     table = launch.table(entries, batch.first.home)
-    return table, boxes, largest, programs, _tile(width, is_aligned)
+    return table, boxes, largest, programs, _tile(batch) | {"aligned": is_aligned}
 
 
-def _tile(width: int, is_aligned: bool) -> dict[str, Any]:
-    return {"aligned": is_aligned, "height": _TILE // width, "width": width, "num_warps": _WARPS}
+def _tile(batch: Batch) -> dict[str, Any]:
+    entries, warps, _ = tuning.stage(devices.architecture(batch.first.home))
+    width = batch.plan.kind.width
+    return {"height": entries // width, "width": width, "num_warps": warps}
 
 
-def _tiles(sides: tuple[int, int], width: int) -> int:
-    return -(-sides[0] // (_TILE // width)) * -(-sides[1] // width)
+def _tiles(batch: Batch, sides: tuple[int, int]) -> int:
+    tile = _tile(batch)
+    return -(-sides[0] // tile["height"]) * -(-sides[1] // tile["width"])

@@ -1,5 +1,6 @@
 """Launches kernels on torch tensors, and builds the tables through which they find them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,12 @@ import torch
 import triton
 import triton.language as tl
 
-from muon_kernels import stages
+from muon_core.arithmetic import rounding
+from muon_kernels import tables
 from muon_torch import devices
-from muon_torch.batch import Operands
+from muon_torch.batch import Batch, Operands
 
-TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+TYPES = {getattr(torch, x): getattr(tl, x) for x in ("int8", "float16", "bfloat16", "float32")}
 TABLE_SIZES = (16, 64, 256)  # `fill` is compiled once for each. 256 arguments are half the limit.
 _MOST = TABLE_SIZES[-1]
 
@@ -32,11 +34,23 @@ def check_supported(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """Runs a kernel on the device of its first argument."""
+    """Runs a kernel on the device of its first argument, a tensor or a descriptor of one."""
     if programs:
-        with devices.made_current(arguments[0].device):
+        with devices.made_current(getattr(arguments[0], "base", arguments[0]).device):
             # Triton's default for fusing multiplications with additions differs between versions.
             kernel[(programs,)](*arguments, **options, enable_fp_fusion=True)
+
+
+def rate(batch: Batch) -> tuple[torch.Tensor | None, float]:
+    """Returns the learning rate as the kernels take it: on their device, or else as a number."""
+    x = batch.rate
+    return (x, 0.0) if torch.is_tensor(x) and x.device == batch.first.home else (None, float(x))
+
+
+@functools.cache
+def random_constants(slot: str) -> tuple[int, ...]:
+    """Returns what the kernels need to round a slot at random."""
+    return rounding.seed(slot), rounding.GOLDEN, *rounding.MULTIPLIERS
 
 
 def table(entries: Sequence[int], device: torch.device) -> torch.Tensor:
@@ -72,5 +86,5 @@ class Addresses:
 
 def _fill(out: torch.Tensor, entries: Sequence[int]) -> None:
     count = next(size for size in TABLE_SIZES if size >= len(entries))
-    arguments = stages.as_arguments([*entries, *[0] * (count - len(entries))])
-    launch(stages.fill, 1, out, arguments, count, num_warps=1)
+    arguments = tables.as_arguments([*entries, *[0] * (count - len(entries))])
+    launch(tables.fill, 1, out, arguments, count, num_warps=1)

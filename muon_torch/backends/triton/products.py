@@ -1,43 +1,46 @@
 """The products of Newton-Schulz, with `muon_kernels.symmetric` for all but Q X."""
 
-import functools
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from muon_kernels import symmetric
-from muon_torch.backends.products import Products
+from muon_core import tuning
+from muon_core.newton_schulz.iteration import together
+from muon_core.newton_schulz.plan import NSPlan, ns_plan, shared_launches
+from muon_core.newton_schulz.products import Shifted, unshifted
+from muon_core.options import Iteration, dtype_name
+from muon_torch import devices
+from muon_torch.backends.blocks import Blocks
+from muon_torch.backends.products import Products, concatenate
 from muon_torch.backends.triton import launch
+from muon_torch.backends.triton.symmetric import GRAM, form, symmetric_product
 
 
-class _Shifted(NamedTuple):
-    """z + shift I, which the next product adds up, so that it needs no pass of its own."""
-
-    z: Tensor
-    shift: float
-
-
+@dataclasses.dataclass(frozen=True)
 class KernelProducts(Products):
     """Leaves float64 and tensor subclasses, which the kernel cannot read, to the plain products."""
 
+    tried: tuning.Tiling | None = None
+
     def gram(self, x: Tensor) -> Tensor:
         """Returns x x^T."""
-        return symmetric_product(x, x) if _can_read(x) else super().gram(x)
+        return symmetric_product(x, x, GRAM, self.tried) if _can_read(x) else super().gram(x)
 
     def symmetric(
         self, a: Any, b: Tensor, alpha: float, beta: float, exactly: bool = False
     ) -> Tensor:
         """Returns alpha a b + beta a, always symmetric to the last bit."""
-        if type(a) is _Shifted:
-            return symmetric_product(a.z, b, a.z, alpha, beta, alpha * a.shift, beta * a.shift)
-        if _can_read(a):
-            return symmetric_product(a, b, a, alpha, beta)
-        return super().symmetric(a, b, alpha, beta, exactly)
+        if not _can_read(b):
+            return super().symmetric(a, b, alpha, beta, exactly)
+        a, factors = unshifted(a, alpha, beta)
+        return symmetric_product(a, b, factors, self.tried)
 
     def add_identity(self, z: Tensor, a: float) -> Any:
         """Returns z + a I, for `symmetric` alone."""
-        return _Shifted(z, a) if _can_read(z) else super().add_identity(z, a)
+        return Shifted(z, a) if _can_read(z) else super().add_identity(z, a)
 
     def product(self, q: Tensor, x: Tensor, beta: float = 0.0) -> Tensor:
         """Returns q x + beta x, and may overwrite q."""
@@ -47,43 +50,47 @@ class KernelProducts(Products):
         return super().product(q, x, beta)
 
 
-class NormalizedProducts(KernelProducts):
-    """For matrices that `muon_kernels.stages` has normalized."""
+@dataclasses.dataclass(frozen=True)
+class _SharedProducts(KernelProducts):
+    """Makes every n x n matrix itself, so it need not look at how they lie in memory."""
 
-    def normalize(self, x: Tensor, eps: float, add_eps: bool) -> Any:
-        """Returns x as it is. Only a preconditioner would need the divisor."""
-        return x, None
+    card: str = tuning.ANY
+
+    def grams(self, xs: Sequence[Tensor]) -> Tensor:
+        counts, side = [x.shape[0] for x in xs], xs[0].shape[1]
+        out = xs[0].new_empty(sum(counts), side, side)
+        for x, part in zip(xs, out.split_with_sizes(counts), strict=True):
+            symmetric_product(x, x, GRAM, self.tried, part)
+        return out
+
+    def symmetric(
+        self, a: Any, b: Tensor, alpha: float, beta: float, exactly: bool = False
+    ) -> Tensor:
+        a, factors = unshifted(a, alpha, beta)
+        out = torch.empty(*b.shape, dtype=b.dtype, device=b.device)
+        return form(self.card, b.itemsize, b.shape, factors, self.tried).run(a, b, out)
+
+
+def iterate(batches: Sequence[Tensor], iteration: Iteration) -> list[Tensor]:
+    """Orthogonalizes normalized batches of any shapes, which have the type of the products."""
+    where = iteration, devices.platform(batches[0].device), dtype_name(batches[0].dtype)
+    chunks: list[tuple[int, Tensor, NSPlan]] = []
+    for i, x in enumerate(batches):
+        count, rows, columns = x.shape
+        plan, wide = ns_plan(rows, columns, *where), x.mT if rows > columns else x
+        chunks += [(i, y, plan) for y in (wide.split(plan.chunk) if count > plan.chunk else [wide])]
+    ops = _SharedProducts(Blocks(), iteration.tried, devices.architecture(batches[0].device))
+    done: dict[int, Tensor] = {}
+    for same in shared_launches([(x.shape[0], plan) for _, x, plan in chunks]):
+        xs = together(
+            [chunks[i][1] for i in same], chunks[same[0]][2], [ops] * len(same), ops.grams
+        )
+        done.update(zip(same, xs, strict=True))
+    parts: list[list[Tensor]] = [[] for _ in batches]
+    for at, (i, _, _) in enumerate(chunks):
+        parts[i].append(done[at].mT if batches[i].shape[1] > batches[i].shape[2] else done[at])
+    return [*map(concatenate, parts)]
 
 
 def _can_read(x: Tensor) -> bool:
     return type(x) is Tensor and x.dtype in launch.TYPES
-
-
-def symmetric_product(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    gamma: float | None = None,
-    delta: float | None = None,
-) -> Tensor:
-    """Returns `alpha a b^T + beta c + gamma b + delta I`, which the caller knows to be symmetric.
-
-    The lower triangle is accumulated in float32, without TF32, rounded once and mirrored, so the
-    result is symmetric to the bit. The batches may have any strides. A zero `beta` ignores `c`.
-    """
-    c = c if beta else None
-    batch, size, inner = a.shape
-    out = torch.empty(batch, size, size, dtype=a.dtype, device=a.device)
-    tiles, options = _tiling(size, a.itemsize)
-    strides = a.stride(), b.stride(), (0, 0, 0) if c is None else c.stride()
-    numbers = size, inner, alpha, beta, gamma, delta
-    launch.launch(symmetric.kernel, batch * tiles, a, b, c, out, *strides, *numbers, **options)
-    return out
-
-
-@functools.cache
-def _tiling(size: int, itemsize: int) -> tuple[int, dict[str, Any]]:
-    tiling = symmetric.choose_tiling(size, itemsize)
-    return symmetric.tile_count(size, tiling), tiling._asdict() | {"dense": 0, "by_columns": False}
