@@ -38,7 +38,7 @@ CUDA_LOWERING := jax==0.12.1 jaxlib==0.12.1 jax-cuda13-plugin==0.12.1 jax-triton
 
 .PHONY: help demo test test-newest test-oldest test-slow test-tpu test-gpu lint format docs
 .PHONY: test-releases test-census test-trainers torchtitan
-.PHONY: census notebooks bench bench-variants kernel-build install peers newest oldest tpu-compiler gpu-environment
+.PHONY: tune census notebooks bench bench-variants kernel-build install peers newest oldest tpu-compiler gpu-environment
 
 help: ## list the targets and settings
 	@sed -n 's/^\([a-z-]*\):.*## /make \1|/p; s/^\([A-Z_]*\) ?=.*## /\1=|/p' Makefile \
@@ -80,10 +80,13 @@ test-tpu: tpu-compiler ## compile the JAX step with the real TPU compiler; needs
 	JAX_PLATFORMS=cpu $(PY) -m pytest -m tpu_compiler tests/jax_twin $(ARGS)
 
 test-gpu: gpu-environment ## check and time both twins on a GPU, with the torch that PYTHON has
-	TRITON_INTERPRET=0 XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU)/bin/python -m pytest -m gpu \
-		tests/torch_twin/test_gpu.py tests/torch_twin/test_triton*.py tests/jax_twin/test_gpu.py
+	TRITON_INTERPRET=0 XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU)/bin/python -m pytest -m gpu -rfEs \
+		$(wildcard tests/*_twin/test_gpu.py tests/torch_twin/test_triton*.py) tests/torch_twin/test_nccl.py
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU)/bin/muon-parity --torch-device cuda
 	$(GPU)/bin/python -m benchmarks.step --real-gradients --shapes gpt2 moe llama3-1b llama3-8b $(ARGS)
+
+tune: ## sweep the kernels' tiles on a GPU, with the torch that PYTHON has
+	TRITON_INTERPRET=0 $(PYTHON) -m benchmarks.tune $(ARGS)
 
 census: $(VENV)/.census ## route real architectures, and print what an independent judge finds
 	$(ONE_THREAD) $(PY) -m tests.census $(ARGS)
