@@ -38,6 +38,7 @@ class Row:
     equal_precision: bool
     flops: int
     seconds: list[float] = dataclasses.field(default_factory=list)
+    host_seconds: list[float] = dataclasses.field(default_factory=list)
     error: float | None = None
     peak_bytes: int | None = None
     compile_seconds: float | None = None
@@ -92,7 +93,9 @@ def compare(
             rates.setdefault(platform, []).append(rate)
         for row in in_turn(timed, index):
             if not (_rationed(row) and row.seconds and sum(row.seconds) > settings.patience / 3):
-                row.seconds.append(workers[row.framework]("sample", row.name))
+                total, host = workers[row.framework]("sample", row.name)
+                row.seconds.append(total)
+                row.host_seconds.append(host)
     for row in timed:
         if len(row.seconds) < index:
             row.note = f"timed in {len(row.seconds)} of {index} rounds (see `--patience`)"

@@ -63,6 +63,6 @@ def _grow(
         for run in in_turn(runs, index):
             # Both depths are timed for equally long, so that a short pause cannot favour either.
             steps = GROWTH * layers // run.layers
-            run.seconds.append(fmean(worker("sample", str(run.layers)) for _ in range(steps)))
+            run.seconds.append(fmean(worker("sample", str(run.layers)).total for _ in range(steps)))
     worker("clear")
     return runs

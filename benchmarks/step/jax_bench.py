@@ -19,7 +19,7 @@ from benchmarks.step.contenders import (
     first_matrix,
     gradient,
 )
-from benchmarks.step.worker import Bench, Device, FirstStep, Settings
+from benchmarks.step.worker import Bench, Device, FirstStep, Seconds, Settings
 
 
 def create(settings: Settings) -> Bench:
@@ -54,7 +54,7 @@ class JaxBench(Bench):
     def matmul(self, size: int, dtype: str) -> Callable[[], float]:
         """Returns a function that times one product of two (size, size) matrices."""
         x = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32), dtype)
-        return lambda: _timed(jnp.matmul, x, x)[0]
+        return lambda: _timed(jnp.matmul, x, x)[0].total
 
     def prepare(self, key: str, name: str, shapes: Shapes) -> FirstStep:
         """Builds a contender, takes its first step and keeps it in `steps` under `key`."""
@@ -66,7 +66,7 @@ class JaxBench(Bench):
         params = optax.tree.zeros_like(grads)
         state = tx.init(params)
 
-        def step() -> float:
+        def step() -> Seconds:
             nonlocal params, state
             seconds, (params, state) = _timed(compiled, params, state, grads)
             return seconds
@@ -136,7 +136,9 @@ def _kernel(path: str) -> str:
     return path.removesuffix("weight") + "kernel"
 
 
-def _timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+def _timed(function: Callable[..., Any], *args: Any) -> tuple[Seconds, Any]:
     start = time.perf_counter()
-    result = jax.block_until_ready(function(*args))
-    return time.perf_counter() - start, result
+    result = function(*args)
+    launched = time.perf_counter()
+    jax.block_until_ready(result)
+    return Seconds(time.perf_counter() - start, launched - start), result

@@ -16,14 +16,16 @@ from benchmarks.step.worker import Device
 
 _COLORS = {"twin": "tab:blue", "peer": "tab:orange", "scale": "tab:gray"}
 _COLUMNS = (
-    *("optimizer", "dtype", "step, ms", "range, ms", "speed-up", "error", "GFLOP"),
-    *("share of matmul rate", "peak MB", "compile, s"),
+    *("optimizer", "dtype", "step, ms", "range, ms", "host, ms", "speed-up", "error", "GFLOP"),
+    *("share of dense rate", "peak MB", "compile, s"),
 )
 _LEGEND = """\
 Times are medians. A speed-up is the median of the ratios within each round, over
 `optax.contrib.muon` in JAX and over the dense iteration in PyTorch. The error is the worst relative
-distance of a first update from the same update in float64. The share counts the FLOPs that an
-optimizer really does. Peak memory is its state and temporaries, without weights and gradients."""
+distance of a first update from the same update in float64. The host's time ends when the step has
+been launched, so on an accelerator a step that takes no longer is waiting for the host. The share
+is an optimizer's own FLOPs in a second, over those of a large dense product in the same round.
+Peak memory is its state and temporaries, without weights and gradients."""
 
 
 def heading(devices: Iterable[Device]) -> str:
@@ -42,7 +44,7 @@ def comparison_tables(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         cells = [_cells(row, comparison) for row in comparison.rows]
         notes = [
-            f"Rounds: {len(rates)}. {name.upper()} matmul rate {median(rates) / 1e9:,.0f} GFLOP/s."
+            f"Rounds: {len(rates)}. {name.upper()} dense rate {median(rates) / 1e9:,.0f} GFLOP/s."
             for name, rates in comparison.matmul_rates.items()
         ]
         notes += [margin for row in comparison.rows if (margin := _margin(row, comparison.rows))]
@@ -106,6 +108,7 @@ def _cells(row: Row, comparison: Comparison) -> Sequence[str]:
         dtype if is_muon else "",
         _ms(median(row.seconds)),
         f"{_ms(min(row.seconds))} to {_ms(max(row.seconds))}",
+        "" if row.platform == "cpu" else _ms(median(row.host_seconds)),
         f"{median_ratio(baseline, row.seconds):.2f}x" if baseline else "",
         f"{row.error:.0e}" if is_muon else "",
         f"{row.flops / 1e9:,.1f}" if is_muon else "",

@@ -16,7 +16,7 @@ import muon_torch
 from benchmarks.shapes import Shapes
 from benchmarks.step.contenders import MOMENTUM, first_matrix, gradient
 from benchmarks.step.torch_peers import COMMON, COMPILED_PEERS, HAS_QUACK, MATRICES_ONLY, PEERS
-from benchmarks.step.worker import Bench, Device, FirstStep, Settings
+from benchmarks.step.worker import Bench, Device, FirstStep, Seconds, Settings
 
 
 def create(settings: Settings) -> Bench:
@@ -58,7 +58,7 @@ class TorchBench(Bench):
     def matmul(self, size: int, dtype: str) -> Callable[[], float]:
         """Returns a function that times one product of two (size, size) matrices."""
         x = torch.randn(size, size, device=self.target).to(getattr(torch, dtype))
-        return lambda: self._timed(lambda: x @ x)
+        return lambda: self._timed(lambda: x @ x).total
 
     def prepare(self, key: str, name: str, shapes: Shapes) -> FirstStep:
         """Builds a contender, takes its first step and keeps it in `steps` under `key`."""
@@ -77,10 +77,10 @@ class TorchBench(Bench):
         if not (name.endswith("+triton") or (name in COMPILED_PEERS and self.compile_peers)):
             return 0.0
         trial = _Trial(name, shapes, self.target, self.settings.real_gradients)
-        first, second, warm = (self._step(trial) for _ in range(3))
+        first, second, warm = (self._step(trial).total for _ in range(3))
         return max(first + second - 2 * warm, 0.0)
 
-    def _step(self, trial: "_Trial") -> float:
+    def _step(self, trial: "_Trial") -> Seconds:
         if not hasattr(trial, "optimizer"):
             trial.optimizer = self._optimizer(trial.name, trial.weights)
         trial.restore_gradients()
@@ -106,17 +106,19 @@ class TorchBench(Bench):
             notes.append(f"its cast to {COMPILED_PEERS[name]} is patched out")
         if name in COMPILED_PEERS and not self.compile_peers:
             notes.append("without torch.compile, which `--compile-peers` turns on")
-        if name == "gram-newton-schulz" and not (self.on_cpu or HAS_QUACK):
-            notes.append("without its own kernels, which need the quack-kernels package")
+        if name == "gram-newton-schulz" and not self.on_cpu:
+            lacks = "without its own kernels, which need the quack-kernels package"
+            notes.append("its symmetric products count as dense ones" if HAS_QUACK else lacks)
         return "; ".join(notes)
 
-    def _timed(self, function: Callable[[], Any]) -> float:
+    def _timed(self, function: Callable[[], Any]) -> Seconds:
         synchronize = (lambda: None) if self.on_cpu else torch.accelerator.synchronize
         synchronize()
         start = time.perf_counter()
         function()
+        launched = time.perf_counter()
         synchronize()
-        return time.perf_counter() - start
+        return Seconds(time.perf_counter() - start, launched - start)
 
     def _peak_bytes(self, function: Callable[[], Any]) -> int:
         """Returns the most that torch's allocator lent to a call at once."""

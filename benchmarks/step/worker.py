@@ -7,7 +7,7 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -72,6 +72,13 @@ class FirstStep:
     note: str = ""
 
 
+class Seconds(NamedTuple):
+    """How long a call took until the device had finished, and until the host had launched it."""
+
+    total: float
+    host: float
+
+
 class Bench(abc.ABC):
     """A framework's side of the benchmark. It lives in the worker process."""
 
@@ -80,19 +87,19 @@ class Bench(abc.ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         # Each callable takes one step and returns its duration.
-        self.steps: dict[str, Callable[[], float]] = {}
+        self.steps: dict[str, Callable[[], Seconds]] = {}
 
     def clear(self) -> None:
         """Frees every contender's weights and state."""
         self.steps.clear()
 
-    def sample(self, key: str) -> float:
+    def sample(self, key: str) -> Seconds:
         """Returns the seconds per step of a prepared contender."""
         durations = [self.steps[key]()]
-        deadline = time.perf_counter() + self.settings.sample_seconds - durations[0]
+        deadline = time.perf_counter() + self.settings.sample_seconds - durations[0].total
         while time.perf_counter() < deadline:
             durations.append(self.steps[key]())
-        return float(np.median(durations))
+        return Seconds(*np.median(durations, axis=0).tolist())
 
     def matmul_rate(self, dtype: str) -> float:
         """Returns the best FLOP/s of square products, grown until one is long enough to time."""

@@ -53,9 +53,20 @@ def test_tables_pair_rounds_and_rank_only_peers_of_equal_precision():
         row("torch.optim.AdamW", [0.1, 0.1, 0.1]),
     ]
     text = report.comparison_tables([Comparison("Model", rows, {"cpu": [1e9, 1e9, 1e9]})])
-    assert "| muon_torch | float32 | 2,000 | 1,000 to 9,000 | 3.00x | 3e-06 | 1.0 | 50% |" in text
+    assert (
+        "| muon_torch | float32 | 2,000 | 1,000 to 9,000 |  | 3.00x | 3e-06 | 1.0 | 50% |" in text
+    )
     assert "2.00x the speed of the fastest peer, `optax.contrib.muon`, and 3.00x that of" in text
     assert "| torch.optim.Muon | bfloat16 (not equal precision) |" in text
+
+
+def test_on_a_card_the_table_has_the_hosts_time_and_the_share_of_the_dense_rate():
+    times = [0.02, 0.02], [0.003, 0.005]
+    row = Row("muon_torch", "torch", "twin", "gpu", "float16", True, 9e12, *times, 1e-2, 0, 0.0)
+    text = report.comparison_tables([Comparison("Model", [row], {"gpu": [6e14, 6e14]})])
+    columns, _, cells = (x.split(" | ") for x in text.splitlines() if x.startswith("|"))
+    table = dict(zip(columns, cells, strict=True))
+    assert (table["host, ms"], table["share of dense rate"]) == ("4.00", "75%")
 
 
 @pytest.mark.slow
@@ -70,6 +81,7 @@ def test_every_contender_makes_its_update_at_the_stated_precision(tmp_path):
             assert row["note"] == "not run: it is not installed"
             continue
         assert len(row["seconds"]) == 2, row
+        assert all(0 < x <= y for x, y in zip(row["host_seconds"], row["seconds"], strict=True))
         if row["role"] == "scale":
             assert 2 * weight_bytes <= row["peak_bytes"] < 4 * weight_bytes, row
             continue
