@@ -33,12 +33,13 @@ PEERS := gram-newton-schulz==0.1.6 heavyball==3.2.1 muon-fsdp2==0.3.0 torchtitan
 CENSUS := diffusers==0.43.0 timm==1.0.32 torchvision==0.28.0 importlib-metadata zipp
 # The lower ends of the ranges in pyproject.toml. On Linux this torch brings triton 3.6.
 FLOORS := numpy==1.26.4 torch==2.11.0 transformers==5.3.0 accelerate==1.10.0
-# With these JAX lowers a Triton kernel for CUDA. It needs no GPU and none of NVIDIA's libraries.
-CUDA_LOWERING := jax==0.12.1 jaxlib==0.12.1 jax-cuda13-plugin==0.12.1 jax-triton==0.4.1 triton==3.9.0
+# With these JAX compiles a Triton step for CUDA. It needs no GPU and none of NVIDIA's libraries.
+CUDA_LOWERING := jax==0.12.1 jaxlib==0.12.1 jax-cuda13-plugin==0.12.1 jax-cuda13-pjrt==0.12.1
+CUDA_LOWERING += jax-triton==0.4.1 triton==3.9.0
 
 .PHONY: help demo test test-newest test-oldest test-slow test-tpu test-gpu lint format docs
 .PHONY: test-releases test-census test-trainers torchtitan
-.PHONY: tune census notebooks bench bench-variants kernel-build install peers newest oldest tpu-compiler gpu-environment
+.PHONY: tune census notebooks bench bench-jax-gpu bench-variants kernel-build install peers newest oldest tpu-compiler gpu-environment
 
 help: ## list the targets and settings
 	@sed -n 's/^\([a-z-]*\):.*## /make \1|/p; s/^\([A-Z_]*\) ?=.*## /\1=|/p' Makefile \
@@ -86,7 +87,7 @@ test-gpu: gpu-environment ## check and time both twins on a GPU, with the torch 
 	$(GPU)/bin/python -m benchmarks.step --real-gradients --shapes gpt2 moe llama3-1b llama3-8b $(ARGS)
 
 tune: ## sweep the kernels' tiles on a GPU, with the torch that PYTHON has
-	TRITON_INTERPRET=0 $(PYTHON) -m benchmarks.tune $(ARGS)
+	TRITON_INTERPRET=0 $(PYTHON) -m benchmarks.tune
 
 census: $(VENV)/.census ## route real architectures, and print what an independent judge finds
 	$(ONE_THREAD) $(PY) -m tests.census $(ARGS)
@@ -108,6 +109,9 @@ notebooks: install ## run the notebooks and store their outputs
 
 bench: peers ## time one optimizer step against other implementations
 	$(PY) -m benchmarks.step $(ARGS)
+
+bench-jax-gpu: newest $(NEWEST)/.cuda ## count the JAX step as XLA compiles it for an H100; needs no GPU
+	PYTHONPATH=$(NEWEST)/cuda TRITON_INTERPRET=0 JAX_PLATFORMS=cpu $(NEWEST)/bin/python -m benchmarks.jax_gpu
 
 bench-variants: $(VENV)/.demo ## train the demo's model with each variant (about an hour)
 	$(PY) -m benchmarks.variants $(ARGS)

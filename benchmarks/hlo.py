@@ -25,6 +25,8 @@ _COLLECTIVES = (
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_FREE = "parameter", "constant", "bitcast", "tuple", "get-tuple-element"
+_GPU_PRODUCT = re.compile(r"triton_kernel_call|__cublas|gemm_fusion")
 _NAME = re.compile(r"%([\w.-]+)")
 
 
@@ -64,6 +66,21 @@ def measure(compiled: jax.stages.Compiled) -> Cost:
         raise ValueError("This back end does not show its compiled programs.")
     program = _Program(text)
     return dataclasses.replace(program.cost(program.entry), temp_bytes=memory.temp_size_in_bytes)
+
+
+def gpu_traffic(compiled: jax.stages.Compiled) -> int:
+    """Returns the bytes that a GPU program without loops reads and writes, but in its products.
+
+    It is an upper bound, since a kernel counts all of an operand even if it reads only a part.
+    """
+    program, total = _Program(compiled.as_text() or ""), 0
+    for op in program.computations[program.entry]:
+        if op.opcode in ("while", "conditional", "call"):
+            raise ValueError(f"{op.name} hides kernels that cannot be counted.")
+        if op.opcode not in _FREE and not _GPU_PRODUCT.search(op.attributes):
+            operands = (program.instructions[name] for name in _NAME.findall(op.arguments))
+            total += sum(sum(x.sizes) for x in (op, *operands))
+    return total
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,10 @@ Triton's interpreter, on a few rows of each of the model's widths.
 """
 
 import collections
+import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,7 +20,8 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpreterBuilder
 
 import muon_torch
-from benchmarks.shapes import Shapes, llama3_8b, llama3_8b_rest
+from benchmarks.recipes import RECIPES, Recipe
+from benchmarks.shapes import Shapes, llama3_8b
 from benchmarks.torch_mesh_meter import Meter
 from muon_core import tuning
 from muon_kernels import symmetric
@@ -28,24 +30,6 @@ from muon_torch.backends.triton import launch
 
 CARD = "sm_90"
 _ROWS = 4
-
-
-class Recipe(NamedTuple):
-    """Some parameters, their type, and the options that differ from the defaults."""
-
-    shapes: Shapes
-    dtype: torch.dtype
-    options: dict[str, Any]
-
-
-RECIPES = {
-    "Muon, float32": Recipe(llama3_8b(), torch.float32, {}),
-    "Muon, bfloat16": Recipe(llama3_8b(), torch.bfloat16, {}),
-    "Muon, bfloat16, int8 momentum": Recipe(
-        llama3_8b(), torch.bfloat16, {"momentum_dtype": "int8"}
-    ),
-    "AdamW, bfloat16": Recipe(llama3_8b_rest(), torch.bfloat16, {"rules": {"*": "adamw"}}),
-}
 
 
 class Counts(NamedTuple):
@@ -91,7 +75,7 @@ class _Traffic(Meter):
 
 
 def _optimizer(recipe: Recipe, device: str) -> muon_torch.Muon:
-    shapes, dtype, options = recipe
+    shapes, dtype, options = recipe.shapes, getattr(torch, recipe.dtype), recipe.options
     params = {name: torch.ones(x, dtype=dtype, device=device) for name, x in shapes.items()}
     for param in params.values():
         param.requires_grad_().grad = torch.ones_like(param)
@@ -118,7 +102,9 @@ def kernel_bytes(recipe: Recipe, columns: int) -> float:
             real_launch(kernel, *arguments, **options)
 
     real_launch = launch.launch
-    optimizer = _optimizer(recipe._replace(shapes={"w": (_ROWS, columns)}), "cpu")
+    rules = {glob: rule for glob, rule in recipe.options.get("rules", {}).items() if glob == "*"}
+    small = Recipe({"w": (_ROWS, columns)}, recipe.dtype, recipe.options | {"rules": rules})
+    optimizer = _optimizer(small, "cpu")
     spies = {"create_masked_load": 0, "create_masked_store": 1}
     with mock.patch.object(launch, "launch", without_products):
         optimizer.step()  # The first one writes the tables.
@@ -128,17 +114,22 @@ def kernel_bytes(recipe: Recipe, columns: int) -> float:
     return moved.total() / (_ROWS * columns)
 
 
-def count(recipe: Recipe) -> Counts:
-    """Counts a step."""
+def traffic(recipe: Recipe, card: str = CARD) -> _Traffic:
+    """Returns the meter that has watched a second step without data."""
     optimizer = _optimizer(recipe, "meta")
     for meter in _Traffic(), _Traffic():
         with (
             mock.patch.multiple(launch, launch=meter.launch, check_supported=mock.DEFAULT),
-            mock.patch.object(devices, "architecture", return_value=CARD),
+            mock.patch.object(devices, "architecture", return_value=card),
             meter,
         ):
             optimizer.step()
-    by_width = collections.Counter[int]()
+    return meter
+
+
+def count(recipe: Recipe, card: str = CARD) -> Counts:
+    """Counts a step."""
+    meter, by_width = traffic(recipe, card), collections.Counter[int]()
     for shape in recipe.shapes.values():
         by_width[shape[-1]] += math.prod(shape)
     moved = meter.bytes + sum(kernel_bytes(recipe, n) * size for n, size in by_width.items())
@@ -146,15 +137,23 @@ def count(recipe: Recipe) -> Counts:
     return Counts(meter.flops, per_parameter, meter.launches, meter.host_reads, meter.peak_bytes)
 
 
-def peer_flops(shapes: Shapes) -> int:
-    """Runs `gram-newton-schulz` without data, and counts it as if it had our tiles."""
+@contextlib.contextmanager
+def same_tiles() -> Iterator[str]:
+    """Yields a card like the H100 whose tiles go by the side alone, whatever a launch holds."""
+    entries = (x._replace(programs=0) for x in tuning.TABLE[CARD] if type(x) is tuning.Product)
+    with mock.patch.dict(tuning.TABLE, same=tuple(entries)):
+        yield "same"
+
+
+def peer_flops(shapes: Shapes, card: str) -> int:
+    """Runs `gram-newton-schulz` without data, and counts it as if it had this card's tiles."""
     from gram_newton_schulz import gram_newton_schulz as peer
 
     meter = Meter()
 
     def on_tiles(a: torch.Tensor, _: torch.Tensor, **__: Any) -> torch.Tensor:
         count, side, inner = a.shape
-        tiling = tuning.product(CARD, count, side, 16, True).tiling
+        tiling = tuning.product(card, count, side, 16, True).tiling
         meter.flops += 2 * count * tiling.programs(side) * tiling.height * tiling.width * inner
         return a.new_empty(count, side, side)
 
@@ -172,4 +171,6 @@ if __name__ == "__main__":
         x = count(chosen)
         cells = f"{x.flops / 1e12:.1f}", f"{x.bytes:.1f}", f"{x.launches:,}", str(x.host_reads)
         print("|", " | ".join([title, *cells, f"{x.workspace_bytes / 1e9:.2f}"]), "|")
-    print(f"\ngram-newton-schulz with the same tiles: {peer_flops(llama3_8b()) / 1e12:.1f} TFLOP")
+    with same_tiles() as same:
+        ours, peer = count(RECIPES["Muon, float32"], same).flops, peer_flops(llama3_8b(), same)
+    print(f"\nWith the same tiles: {ours / 1e12:.1f} TFLOP, gram-newton-schulz {peer / 1e12:.1f}")

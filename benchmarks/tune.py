@@ -7,6 +7,7 @@ import argparse
 import functools
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,13 +18,13 @@ import triton
 import muon_torch
 from muon_core import tuning
 from muon_core.newton_schulz.products import Factors
-from muon_core.tuning import Product, Stage, Tiling
+from muon_core.tuning import Product, Stage, Tiles
 from muon_torch import devices
 from muon_torch.backends.triton.symmetric import GRAM, symmetric_product
 
 SIDES = 8192, 4096, 2048, 1024, 512, 256, 128, 64, 32
 COUNTS = 256, 64, 16, 8, 4, 2, 1
-STAGES = [Stage(entries, warps) for entries in (2048, 4096, 8192) for warps in (4, 8)]
+STAGES = [*itertools.product((1024, 2048, 4096, 8192), (4, 8))]  # Entries and warps.
 STAGE_SHAPE = 256, 64, 8192  # So flat that its products take no time.
 
 _RATIO = 4  # The long side over the short one.
@@ -50,7 +51,7 @@ class Winner(NamedTuple):
 
     side: int
     count: int  # type: ignore[assignment]
-    tiling: Tiling
+    tiling: Tiles
     ours: Times
     dense: Times
 
@@ -60,41 +61,51 @@ def milliseconds(function: Callable[[], Any]) -> float:
     return triton.testing.do_bench(function, warmup=5, rep=20, return_mode="median")
 
 
-def candidates(card: str) -> list[Tiling]:
+def candidates(card: str) -> list[Tiles]:
     """Returns the forms to try: today's, and a grid around them."""
     has_tma = card.startswith("sm_") and int(card[3:]) >= 90
     grid = itertools.product(_TILES, (4, 16), (3, 4), sorted({False, has_tma}))
-    found = [Tiling(*tile, group, warps, *rest) for (*tile, warps), group, *rest in grid]
+    found = [Tiles(*tile, group, warps, *rest) for (*tile, warps), group, *rest in grid]
     found += (x.tiling for x in tuning.entries(card) if isinstance(x, Product) and x.bits == 16)
     return [*dict.fromkeys(found)]
 
 
-def sweep(side: int, count: int, forms: Sequence[Tiling], device: torch.device) -> Winner:
-    """Times every form that fits the card and gives the dense product's result."""
+def sweep(side: int, count: int, forms: Sequence[Tiles], device: torch.device) -> Winner:
+    """Returns the fastest form that runs, and that gives the dense products' results."""
     x = torch.randn(count, side, _RATIO * side, dtype=torch.float16, device=device) / side**0.5 / 2
     gram = functools.partial(torch.bmm, x, x.mT)
     r = gram()
     square = functools.partial(torch.baddbmm, r, r, r, alpha=2.0, beta=-4.75)
-    times = {}
-    for tiling in forms:
-        if tiling.height > side or tiling.programs(side) > 4096:  # Far too large, or too small.
-            continue
-        ours = [
-            functools.partial(symmetric_product, y, y, factors, tiling)
-            for y, factors in ((x, GRAM), (r, _POLYNOMIAL))
-        ]
-        try:
-            results = [product() for product in ours]
-        except triton.OutOfResources:
-            continue
-        if all(
-            map(functools.partial(torch.allclose, rtol=4e-3, atol=1e-3), results, (r, square()))
-        ):
-            times[tiling] = Times(*map(milliseconds, ours))
-        else:
-            print(f"{tiling} is WRONG for {count} x {side}, and left out.", file=sys.stderr)
-    best = min(times, key=lambda tiling: times[tiling].total)
+    shifted = square().add_(r).add_(torch.eye(side, device=device), alpha=0.5)
+    # The first two are timed. The others differ from them only in a load or a term.
+    cases = [(x, GRAM, r), (r, _POLYNOMIAL, square()), (x.mT.contiguous().mT, GRAM, r)]
+    cases += [(r, _POLYNOMIAL._replace(gamma=1.0, delta=0.5), shifted)]
+
+    def timed(tiling: Tiles) -> Times:
+        calls = (functools.partial(symmetric_product, y, y, *how, tiling) for y, *how, _ in cases)
+        return Times(*map(milliseconds, itertools.islice(calls, 2)))
+
+    def verified(tiling: Tiles) -> bool:
+        for y, factors, expected in cases:
+            result = symmetric_product(y, y, factors, tiling)
+            torch.testing.assert_close(result, expected, rtol=4e-3, atol=1e-3)
+        return True
+
+    fitting = (x for x in forms if x.height <= side and x.programs(side) <= 4096)
+    times = {tiling: x for tiling in fitting if (x := _unless_it_fails(timed, tiling))}
+    ranked = sorted(times, key=lambda tiling: times[tiling].total)
+    best = next(tiling for tiling in ranked if _unless_it_fails(verified, tiling))
     return Winner(side, count, best, times[best], Times(*map(milliseconds, (gram, square))))
+
+
+def _unless_it_fails(function: Callable[[Tiles], Any], tiling: Tiles) -> Any:
+    try:
+        return function(tiling)
+    except triton.OutOfResources:
+        return None
+    except Exception as raised:  # Compilers raise all kinds.
+        print(f"{tiling} is left out: {raised}", file=sys.stderr)
+        return None
 
 
 def entries(winners: Sequence[Winner], measured: str) -> Iterator[Product]:
@@ -108,44 +119,47 @@ def entries(winners: Sequence[Winner], measured: str) -> Iterator[Product]:
 
 
 def stage_milliseconds(stage: Stage, device: torch.device) -> float:
-    """Times a step of both halves, on bfloat16 weights."""
-    params = {name: torch.ones(STAGE_SHAPE, dtype=torch.bfloat16, device=device) for name in "ab"}
-    for param in params.values():
-        param.requires_grad_().grad = torch.randn_like(param)
-    rules: Any = {"a": muon_torch.Matrix(inputs=2, outputs=1), "b": "adamw"}
+    """Times a step of one half, on bfloat16 weights."""
+    param = torch.ones(STAGE_SHAPE, dtype=torch.bfloat16, device=device, requires_grad=True)
+    param.grad = torch.randn_like(param)
+    rule = muon_torch.Matrix(inputs=2, outputs=1) if stage.half == "muon" else "adamw"
     options: Any = {"ns_kernel": "triton", "ns_dtype": "float16", "ns_steps": 1}
-    with mock.patch.object(tuning, "stage", lambda _: stage):
-        return milliseconds(muon_torch.Muon(params, rules=rules, **options).step)
+    with (
+        mock.patch.object(tuning, "stage", lambda *_: stage),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        return milliseconds(muon_torch.Muon({"w": param}, rules={"w": rule}, **options).step)
 
 
-def report(device: torch.device, name: str, sides: Sequence[int]) -> Iterator[str]:
+def report(device: torch.device, name: str) -> Iterator[str]:
     """Yields a table of the winners' speed over the dense product's, and then the entries."""
     card, winners = devices.architecture(device), []
     yield "| side | matrices | tiling | X X^T, over dense | n x n, over dense | dense TFLOPS |"
     yield "|--:|--:|---|--:|--:|--:|"
-    for side, count in itertools.product(sorted(set(sides), reverse=True), COUNTS):
+    for side, count in itertools.product(SIDES, COUNTS):
         if count == 1 or count * side * side <= 2**27:
             with devices.full_precision(device):
                 winners.append(x := sweep(side, count, candidates(card), device))
             ratios = (f"{dense / ours:.2f}x" for dense, ours in zip(x.dense, x.ours, strict=True))
             rate = f"{2 * count * side**3 / x.dense.square / 1e9:,.0f}"
             yield f"| {' | '.join(map(str, (side, count, tuple(x.tiling), *ratios, rate)))} |"
-    stage = min(STAGES, key=functools.partial(stage_milliseconds, device=device))
+    found: list[Product | Stage] = [*entries(winners, name)]
+    for half in "muon", "adamw":
+        stages = (Stage(half, *sizes, measured=name) for sizes in STAGES)
+        found.append(min(stages, key=functools.partial(stage_milliseconds, device=device)))
     yield f"\n    {card!r}: ("
-    for entry in (*entries(winners, name), stage._replace(measured=name)):
-        yield f"        {entry!r},"
+    yield from (f"        {entry!r}," for entry in found)
     yield "    ),"
 
 
 def main() -> None:
-    """Runs the sweep that the command line asks for."""
+    """Runs the sweep on the current card."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
-    parser.add_argument("--sides", type=int, nargs="+", default=SIDES, choices=SIDES)
-    sides = parser.parse_args().sides
+    parser.parse_args()
     if not torch.cuda.is_available() or devices.interprets_triton():
         parser.error("This needs a GPU that torch can use, and TRITON_INTERPRET unset.")
     device = torch.device("cuda", torch.cuda.current_device())
-    for line in report(device, torch.cuda.get_device_name(), sides):
+    for line in report(device, torch.cuda.get_device_name()):
         print(line, flush=True)
 
 

@@ -26,7 +26,7 @@ class Backend:
         tile: The side of the tiles of its symmetric products; None lets the platform decide.
         workspace: The bytes that one batch may fill. None leaves that to `bucket_bytes`.
         shares: Whether matrices with one short side share their n x n products in half precision.
-        fuses_variants: Whether its first stage has the variants that it covers built in.
+        built_in: The variants that its first stage does by itself, without their hooks.
         gpu_only: Whether a JAX program gets the plain one when it is compiled for a CPU or a TPU.
         falls_back: Whether a variant that it does not cover gets the plain stages, and no error.
         fixed_order: Whether the bits must not depend on the platform or on how a matrix is stored.
@@ -42,7 +42,7 @@ class Backend:
     tile: int | None = None
     workspace: int | None = None
     shares: bool = False
-    fuses_variants: bool = False
+    built_in: tuple[str, ...] = ()
     gpu_only: bool = False
     falls_back: bool = False
     fixed_order: bool = False
@@ -72,7 +72,7 @@ TRITON = Backend(
     tile=tuning.PLANNED_TILE,
     workspace=tuning.WORKSPACE,
     shares=True,
-    fuses_variants=True,
+    built_in=("int8_momentum",),
     gpu_only=True,
     falls_back=True,
 )

@@ -210,7 +210,8 @@ class View:
             .reshape(-1, self.interleave, repeats * size, columns)
             for piece, (_, size, repeats) in zip(pieces, self.parts, strict=True)
         ]
-        return concatenate(blocks, 2).reshape(-1, self.fan_out, columns)
+        joined = concatenate(blocks, 2) if len(blocks) > 1 else blocks[0]
+        return joined.reshape(-1, self.fan_out, columns)
 
     def matrix_sums(self, neurons: Any, xp: Any) -> Any:
         """Gives each neuron of an array in `neuron_shape` the sum over its whole matrix."""

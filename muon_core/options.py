@@ -12,7 +12,7 @@ import numpy as np
 from muon_core import backends, coefficients, scalings
 from muon_core.errors import FLOAT_DTYPES, bad_value, check_choice
 from muon_core.errors import HALF_DTYPES as HALF_DTYPES
-from muon_core.tuning import Tiling
+from muon_core.tuning import Tiles
 from muon_core.variants import Variant, enabled
 
 # The ranges of numbers: a test, and the words for it.
@@ -65,7 +65,7 @@ class Iteration:
     preconditioning: str
     backend: backends.Backend
     optax_eps: bool = False
-    tried: Tiling | None = None
+    tried: Tiles | None = None
 
     def dtype_on(self, platform: str, param_dtype: str) -> str:
         """Returns the type of the products for such a parameter on a platform."""

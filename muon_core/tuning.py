@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Tiling(NamedTuple):
+class Tiles(NamedTuple):
     """One form of the symmetric kernel, under the names that its launch takes.
 
     Attributes:
@@ -54,15 +54,16 @@ class Product(NamedTuple):
 
     side: int
     programs: int
-    tiling: Tiling
+    tiling: Tiles
     dense_gram: bool = False
     bits: int = 16
     measured: str | None = None
 
 
 class Stage(NamedTuple):
-    """How to launch an element-wise kernel: the entries and the warps of one program."""
+    """How to launch the element-wise kernels of the "muon" or "adamw" half, for each program."""
 
+    half: str
     entries: int
     num_warps: int
     measured: str | None = None
@@ -74,27 +75,29 @@ ANY = "any"
 # need no more shared memory than the 64 KiB of AMD's and the 99 KiB of sm_89.
 TABLE: dict[str, tuple[Product | Stage, ...]] = {
     "sm_90": (
-        Product(2048, 264, Tiling(128, 256, 64, 8, 8, 4, tma=True), measured=None),
-        Product(512, 132, Tiling(128, 128, 64, 16, 8, 3, tma=True), measured=None),
-        Product(256, 264, Tiling(64, 64, 64, 16, 4, 4, tma=True), measured=None),
-        Product(256, 0, Tiling(64, 64, 64, 16, 4, 4, tma=True), dense_gram=True, measured=None),
+        # One wide program fills a multiprocessor. In under eight waves, the last wastes too much.
+        Product(2048, 1056, Tiles(128, 256, 64, 8, 8, 4, tma=True), measured=None),
+        Product(512, 132, Tiles(128, 128, 64, 16, 8, 3, tma=True), measured=None),
+        Product(256, 264, Tiles(64, 64, 64, 16, 4, 4, tma=True), measured=None),
+        Product(256, 0, Tiles(64, 64, 64, 16, 4, 4, tma=True), dense_gram=True, measured=None),
     ),
     "sm_100": (
-        Product(2048, 256, Tiling(128, 256, 64, 8, 8, 4, tma=True), measured=None),
-        Product(512, 148, Tiling(128, 128, 64, 16, 8, 3, tma=True), measured=None),
-        Product(256, 296, Tiling(64, 64, 64, 16, 4, 4, tma=True), measured=None),
-        Product(256, 0, Tiling(64, 64, 64, 16, 4, 4, tma=True), dense_gram=True, measured=None),
+        Product(2048, 256, Tiles(128, 256, 64, 8, 8, 4, tma=True), measured=None),
+        Product(512, 148, Tiles(128, 128, 64, 16, 8, 3, tma=True), measured=None),
+        Product(256, 296, Tiles(64, 64, 64, 16, 4, 4, tma=True), measured=None),
+        Product(256, 0, Tiles(64, 64, 64, 16, 4, 4, tma=True), dense_gram=True, measured=None),
     ),
-    "sm_120": (Product(512, 170, Tiling(128, 128, 64, 16, 8, 3, tma=True), measured=None),),
+    "sm_120": (Product(512, 170, Tiles(128, 128, 64, 16, 8, 3, tma=True), measured=None),),
     ANY: (
-        Product(512, 108, Tiling(128, 128, 64, 8, 8, 3), measured=None),
-        Product(256, 216, Tiling(64, 64, 64, 8, 4, 3), measured=None),
-        Product(256, 0, Tiling(64, 64, 64, 8, 4, 3), dense_gram=True, measured=None),
-        Product(33, 0, Tiling(64, 64, 64, 8, 4, 3), measured=None),
-        Product(0, 0, Tiling(32, 32, 32, 8, 2, 2), measured=None),
-        Product(33, 0, Tiling(64, 64, 32, 8, 4, 2), bits=32, measured=None),
-        Product(0, 0, Tiling(32, 32, 32, 8, 2, 2), bits=32, measured=None),
-        Stage(4096, 8, measured=None),
+        Product(512, 108, Tiles(128, 128, 64, 8, 8, 3), measured=None),
+        Product(256, 216, Tiles(64, 64, 64, 8, 4, 3), measured=None),
+        Product(256, 0, Tiles(64, 64, 64, 8, 4, 3), dense_gram=True, measured=None),
+        Product(33, 0, Tiles(64, 64, 64, 8, 4, 3), measured=None),
+        Product(0, 0, Tiles(32, 32, 32, 8, 2, 2), measured=None),
+        Product(33, 0, Tiles(64, 64, 32, 8, 4, 2), bits=32, measured=None),
+        Product(0, 0, Tiles(32, 32, 32, 8, 2, 2), bits=32, measured=None),
+        Stage("muon", 4096, 8, measured=None),
+        Stage("adamw", 1024, 4, measured=None),
     ),
 }
 _LIKE = {"sm_103": "sm_100", "sm_121": "sm_120"}  # Cards that use another's entries.
@@ -108,7 +111,7 @@ WORKSPACE = 1_700_000_000  # The bytes that the matrices of shared launches may 
 
 
 def product(
-    card: str, count: int, side: int, bits: int, is_aligned: bool, tried: Tiling | None = None
+    card: str, count: int, side: int, bits: int, is_aligned: bool, tried: Tiles | None = None
 ) -> Product:
     """Returns how to launch `count` products with this side.
 
@@ -126,7 +129,7 @@ def product(
     return next(x for x in fitting if count * x.tiling.programs(side) >= x.programs)
 
 
-def forms(card: str, rows: int, columns: int) -> list[Tiling]:
+def forms(card: str, rows: int, columns: int) -> list[Tiles]:
     """Returns each form that any number of such half-precision matrices could get."""
     side, found = min(rows, columns), []
     for is_aligned in sorted({rows % 8 == 0, columns % 8 == 0}):
@@ -137,9 +140,9 @@ def forms(card: str, rows: int, columns: int) -> list[Tiling]:
     return [*dict.fromkeys(found)]
 
 
-def stage(card: str) -> Stage:
-    """Returns how to launch the element-wise kernels."""
-    return next(entry for entry in entries(card) if isinstance(entry, Stage))
+def stage(card: str, half: str) -> Stage:
+    """Returns how to launch the element-wise kernels of one half."""
+    return next(x for x in entries(card) if isinstance(x, Stage) and x.half == half)
 
 
 def entries(card: str) -> tuple[Product | Stage, ...]:

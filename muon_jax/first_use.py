@@ -39,7 +39,7 @@ class _Case(NamedTuple):
     shape: tuple[int, int]
     inputs_first: bool
     options: Options
-    tiling: tuning.Tiling
+    tiling: tuning.Tiles
 
 
 def iteration(

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from muon_kernels import arithmetic, tables
 
-MOST_PIECES = tl.constexpr(256)
+MOST_PIECES = tl.constexpr(64)
 _ROW = tl.constexpr(15)
 
 

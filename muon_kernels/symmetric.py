@@ -9,23 +9,31 @@ import triton.language as tl
 
 
 @triton.jit
+def _triangle(rows: tl.tensor) -> tl.tensor:
+    return rows * (rows + 1) // 2
+
+
+@triton.jit
+def _row(index: tl.tensor) -> tl.tensor:
+    """Returns the row of an entry in a triangle that is numbered row by row."""
+    row = tl.sqrt(2 * index.to(tl.float32)).to(tl.int32)  # That row or the next.
+    return tl.where(_triangle(row) > index, row - 1, row)
+
+
+@triton.jit
 def _block(index: tl.tensor, side: tl.tensor, group: tl.constexpr) -> tl.tuple:
     """Returns the row and column of a block in a lower triangle that is `side` blocks high.
 
     The triangle is walked in bands of `group` rows, each column by column. Programs that run at the
     same time then read few different rows of both operands, which stay in the cache.
     """
-    top = index * 0
-    while (top + group) * (top + group + 1) // 2 <= index:
-        top += group
-    index -= top * (top + 1) // 2
+    top = _row(index) // group * group
     rows = tl.minimum(side - top, group)
-    column = tl.minimum(index // rows, top)
-    index -= column * rows
-    while index >= rows:  # From the diagonal on, each column begins one row lower.
-        index -= rows
-        top, rows, column = top + 1, rows - 1, column + 1
-    return top + index, column
+    index -= _triangle(top)
+    corner = tl.maximum(index - top * rows, 0)  # A band ends in a small triangle of its own.
+    is_before = index < top * rows
+    row = tl.where(is_before, index % rows, _row(corner))
+    return top + row, tl.where(is_before, index // rows, top + corner - _triangle(row))
 
 
 @triton.jit

@@ -77,11 +77,11 @@ class Step:
         self._spare.clear()
         neurons.share(plan.scattered, operands.tensors, operands.ordering)
 
-        for fused in plan.fused:
+        for fused in plan.by_torch:
             adamw.fused_step(Batch(fused.first, operands), fused)
-        for alike in plan.launched:
+        for alike in plan.by_triton:
             backends.with_kernels().adamw(Batch(alike[0], operands), alike)
-        for batch in (Batch(chunk, operands) for chunk in plan.unfused):
+        for batch in (Batch(chunk, operands) for chunk in plan.plain):
             with offload.on_device(batch):
                 _apply(batch, Update(batch.divide(adamw.direction(batch)), 1.0, batch.decay))
         for batch in (Batch(chunk, operands) for chunk in plan.rescaled):

@@ -113,16 +113,17 @@ def ns_plan(n: int, m: int, iteration: Iteration, platform: str, param_dtype: st
     return NSPlan(segments, householder, edges, dtype, flops, chunk, lanes, shares)
 
 
-def shared_launches(batches: Sequence[tuple[int, NSPlan]]) -> list[list[int]]:
-    """Gathers batches, given by their counts and plans, that can do their n x n products together.
+def shared_launches(batches: Sequence[tuple[float, NSPlan]]) -> list[list[int]]:
+    """Gathers batches that can do their n x n products together.
 
-    Each joins the first alike ones that leave it room, so together they fill one chunk at most.
+    Each is given by the share of the work space that it needs, and its plan. It joins the first
+    alike ones that leave it room.
     """
     launches: list[list[int]] = []
     rooms: dict[object, dict[int, float]] = {}
-    for i, (count, plan) in enumerate(batches):
+    for i, (share, plan) in enumerate(batches):
         room = rooms.setdefault((plan.edges[-1], plan.segments, plan.dtype), {})
-        need = count / plan.chunk if plan.shares else math.inf
+        need = share if plan.shares else math.inf
         if (at := next((at for at in room if room[at] >= need - 1e-9), None)) is None:
             at = len(launches)
             launches.append([])

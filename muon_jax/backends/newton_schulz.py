@@ -12,17 +12,18 @@ from jax import lax
 from muon_core.grouping import positions_by
 from muon_core.matrix import View
 from muon_core.newton_schulz.plan import NSPlan, ns_plan, shared_launches
-from muon_core.options import Iteration, working_dtype
+from muon_core.options import Iteration
 from muon_jax import backends
 from muon_jax.backends.products import Products
-from muon_jax.backends.stacking import stack, unstack
+from muon_jax.backends.stacking import end_to_end, stack, unstack
 
 
 def orthogonalize_slabs(
     slabs: Sequence[jax.Array], views: Sequence[View], eps: Any, iteration: Iteration, platform: str
 ) -> list[jax.Array]:
     """Orthogonalizes every matrix in each (slabs, fan_out, fan_in) array, keeping its type."""
-    backends.of(iteration.backend).check(platform)
+    backend: Any = backends.of(iteration.backend)
+    backend.check(platform)
     cuts = [view.cut(x) for x, view in zip(slabs, views, strict=True)]
     pieces = [piece for cut in cuts for piece in cut]
     forms = [
@@ -32,28 +33,54 @@ def orthogonalize_slabs(
     ]
     stored = [x.mT if form.transposed else x for x, form in zip(pieces, forms, strict=True)]
     keys = [(x.shape[1:], x.dtype, form.by_columns) for x, form in zip(stored, forms, strict=True)]
-    groups = [*positions_by(keys).items()]
-    plans = [ns_plan(*shape, iteration, platform, dtype.name) for (shape, dtype, _), _ in groups]
-    counts = [sum(len(stored[i]) for i in same) for _, same in groups]
+    groups: list[_Group] = []
+    for (shape, dtype, by_columns), same in positions_by(keys).items():
+        plan = ns_plan(*shape, iteration, platform, dtype.name)
+        groups += _groups(same, [len(stored[i]) for i in same], plan, by_columns)
     batches: Sequence[Any] = [None]
-    for launch in shared_launches([*zip(counts, plans, strict=True)]):
-        plan, turned = plans[launch[0]], tuple(groups[at][0][2] for at in launch)
-        parts = [[stored[i] for i in groups[at][1]] for at in launch]
+    for launch in shared_launches([(x.matrices / x.plan.chunk, x.plan) for x in groups]):
+        places, _, (plan, *_), turned = zip(*(groups[at] for at in launch), strict=True)
+        parts = [[stored[i] for i in same] for same in places]
         if plan.shares:  # Each is normalized as it is read, so only half precision is stacked.
-            parts = [[_normalized(x, eps, iteration, plan.dtype) for x in xs] for xs in parts]
-        batches = [stack(xs, platform, None if plan.shares else batches[0]) for xs in parts]
+            parts = [[backend.normalized(x, eps, iteration, plan) for x in xs] for xs in parts]
+            batches = [*map(end_to_end, parts)]
+        else:
+            batches = [stack(parts[0], platform, batches[0])]
         if len(batches) == 1:
             batches = [_in_chunks(batches[0], eps, iteration, plan, platform, turned[0])]
         else:
             batches = _together(batches, iteration, plan, turned)
-        for at, batch, xs in zip(launch, batches, parts, strict=True):
-            for i, x in zip(groups[at][1], unstack(batch, xs, platform), strict=True):
+        for same, batch, xs in zip(places, batches, parts, strict=True):
+            for i, x in zip(same, unstack(batch, xs, platform), strict=True):
                 pieces[i] = (x.mT if forms[i].transposed else x).astype(stored[i].dtype)
     done = iter(pieces)
     return [
         view.join(list(itertools.islice(done, len(cut))), jnp.concatenate)
         for view, cut in zip(views, cuts, strict=True)
     ]
+
+
+class _Group(NamedTuple):
+    """The positions of arrays that are stacked into one batch."""
+
+    places: list[int]
+    matrices: int
+    plan: NSPlan
+    by_columns: bool
+
+
+def _groups(places: list[int], counts: list[int], plan: NSPlan, by_columns: bool) -> list[_Group]:
+    """Stacks alike arrays: all of them, or in shared launches only as many as fill a chunk.
+
+    A loop over a larger stack would hold all of it at once, and copy each result into it.
+    """
+    groups: list[_Group] = []
+    for place, count in zip(places, counts, strict=True):
+        if not groups or (plan.shares and groups[-1].matrices + count > plan.chunk):
+            groups.append(_Group([], 0, plan, by_columns))
+        groups[-1].places.append(place)
+        groups[-1] = groups[-1]._replace(matrices=groups[-1].matrices + count)
+    return groups
 
 
 class _Form(NamedTuple):
@@ -81,12 +108,6 @@ def _form(shape: tuple[int, ...], view: View, iteration: Iteration) -> _Form:
     return _Form(transposed, by_columns=transposed != sees_transpose)
 
 
-@jax.jit(static_argnames=("iteration", "dtype"))
-def _normalized(x: jax.Array, eps: Any, iteration: Iteration, dtype: str) -> jax.Array:
-    wide = x.astype(working_dtype(x.dtype.name))
-    return Products(edges=()).normalize(wide, eps, iteration.optax_eps)[0].astype(dtype)
-
-
 @jax.jit(static_argnames=("iteration", "plan", "by_columns"))
 def _together(
     batches: Sequence[jax.Array], iteration: Iteration, plan: NSPlan, by_columns: tuple[bool, ...]
@@ -110,6 +131,8 @@ def _in_chunks(
     iterate = backends.of(iteration.backend).iterate
 
     def lane(u: jax.Array) -> jax.Array:
+        if plan.shares:
+            return _together([u], iteration, plan, (by_columns,))[0]
         x = iterate(u.mT if by_columns else u, eps, iteration, plan, ops)
         return x.mT if by_columns else x
 

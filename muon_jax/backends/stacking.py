@@ -28,6 +28,12 @@ def stack(parts: Sequence[jax.Array], platform: str, previous: jax.Array | None)
     return batch
 
 
+def end_to_end(parts: Sequence[jax.Array]) -> jax.Array:
+    """Returns `jnp.concatenate(parts)`. From lone matrices a GPU would make a transpose."""
+    rows = jnp.concatenate([lax.collapse(x, 0, 2) for x in parts])
+    return rows.reshape(-1, *parts[0].shape[1:])
+
+
 def unstack(batch: jax.Array, parts: Sequence[jax.Array], platform: str) -> Sequence[jax.Array]:
     """Undoes `stack(parts)`."""
     if len(runs := _runs(parts, platform)) == 1:

@@ -1,10 +1,11 @@
 """The Triton back end: the kernel of the torch twin, launched through `jax-triton`.
 
-XLA fuses the element-wise stages by itself, so only the symmetric products change. This module is
-imported only once it is chosen, so that Triton stays optional.
+XLA fuses the element-wise stages by itself, so only the norm and the products change. This module
+is imported only once it is chosen, so that Triton stays optional.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -33,13 +34,20 @@ class Triton(Plain):
     def iterate(
         self, u: jax.Array, eps: Any, iteration: Iteration, plan: NSPlan, ops: Products
     ) -> jax.Array:
-        """Runs Newton-Schulz with the kernel, which has no float64. `u` is normalized if shared."""
-        if plan.shares:
-            return self.together([u], [ops.by_columns], iteration, plan)[0]
+        """Runs Newton-Schulz with the kernel, which has no float64."""
         ops = dataclasses.replace(ops, edges=(0, plan.edges[-1]))
         if plan.dtype != "float64":
             ops = _KernelProducts(ops.edges, ops.by_columns, tried=iteration.tried)
         return super().iterate(u, eps, iteration, plan, ops)
+
+    @staticmethod
+    @jax.jit(static_argnames=("iteration", "plan"))
+    def normalized(x: jax.Array, eps: Any, iteration: Iteration, plan: NSPlan) -> jax.Array:
+        """Divides each matrix by its norm, and returns it in the type of the products."""
+        if x.dtype.itemsize > 4:
+            return Products(()).normalize(x, eps, iteration.optax_eps)[0].astype(plan.dtype)
+        x, eps = x.astype(jnp.float32), jnp.asarray(eps, jnp.float32)
+        return _over_norm(x, eps, iteration.optax_eps).astype(plan.dtype)
 
     def together(
         self,
@@ -59,7 +67,7 @@ class Triton(Plain):
 
 @dataclasses.dataclass(frozen=True)
 class _KernelProducts(Products):
-    tried: tuning.Tiling | None = None
+    tried: tuning.Tiles | None = None
 
     def gram(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
         stored, entry = x.mT if self.by_columns else x, self._entry(x, self.by_columns)
@@ -89,13 +97,33 @@ class _KernelProducts(Products):
         return tuning.product(card, count, size, 8 * itemsize, is_aligned, self.tried)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _over_norm(x: jax.Array, eps: jax.Array, add_eps: bool) -> jax.Array:
+    """Sums in float64, where no square overflows. XLA then does that in the pass that makes x."""
+
+    @sequential_vmap  # A batched one would be made outside the float64 context.
+    def divide(x: jax.Array, eps: jax.Array) -> jax.Array:
+        with jax.enable_x64(True):
+            wide, floor = x.astype(jnp.float64), eps.astype(jnp.float64)
+            norm = jnp.sqrt(jnp.square(wide).sum((1, 2), keepdims=True))
+            norm = norm + floor if add_eps else jnp.maximum(norm, floor)
+            return (wide * (1 / norm.clip(min=1e-300))).astype(x.dtype)
+
+    return divide(x, eps)
+
+
+@_over_norm.defjvp
+def _(add_eps: bool, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(lambda x, eps: Products(()).normalize(x, eps, add_eps)[0], primals, tangents)
+
+
 def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=lax.Precision.DEFAULT)
 
 
 @jax.jit(static_argnums=(2, 3, 4))
 def _product(
-    a: jax.Array, b: jax.Array, factors: Factors, by_columns: bool, tiling: tuning.Tiling
+    a: jax.Array, b: jax.Array, factors: Factors, by_columns: bool, tiling: tuning.Tiles
 ) -> jax.Array:
     """Returns alpha a b^T + beta a + gamma b + delta I, or alpha a^T b if `by_columns`."""
 

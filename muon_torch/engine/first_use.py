@@ -49,7 +49,7 @@ class Use(NamedTuple):
     shape: tuple[int, int]  # Its `stand_in_shape`, as (fan_out, fan_in).
     by_columns: bool  # Whether it lies transposed in memory.
     stages: Stages | None = None  # None checks only the products, ...
-    tiling: tuning.Tiling | None = None  # ... in this form.
+    tiling: tuning.Tiles | None = None  # ... in this form.
 
 
 class _Result(NamedTuple):

@@ -23,7 +23,7 @@ _UNCHECKED = (*NUMBERS, "scaling", "ns_coefficients", "ns_steps", "skip_nonfinit
 def uses_of(members: Sequence[Member], rates: Sequence[Any], is_clipped: bool) -> list[Use] | None:
     """Returns what the members would ask of Triton, or None if it is of no use to one of them."""
     uses: list[Use] = []
-    for member in (x for x in members if x.is_muon or chunks.fits_triton(x)):
+    for member in (x for x in members if x.is_muon or chunks.has_kernel(x)):
         dtype = dtype_name(member.ns_dtype) if member.is_muon else "float16"
         is_real = private.has_values(private.local(member.source.held))
         if not (is_real and first_use.is_candidate(member.device, dtype)):
@@ -70,12 +70,14 @@ def _matrix_uses(member: Member, stages: Stages) -> list[Use]:
 def _stages(member: Member, rate: Any) -> Stages:
     """Describes the types and the options of a parameter's element-wise kernels."""
     held = member.source.held
-    grad = gradient(held)
+    grad, hooks = gradient(held), [hooks.variant.name for hooks in member.hooks]
+    # The stand-in always decays, and a parameter that does not gets the kernel without the mask.
+    options = vars(member.options) | {"cautious_weight_decay": "cautious" in hooks}
     return Stages(
         held.dtype,
         (held if grad is ABSENT else grad).dtype,
         rate.dtype if isinstance(rate, torch.Tensor) and rate.device == held.device else None,
-        tuple(x for x in vars(member.options).items() if x[0] not in _UNCHECKED),
+        tuple(x for x in options.items() if x[0] not in _UNCHECKED),
     )
 
 

@@ -48,7 +48,7 @@ def by_kernel(
     fused, launched, plain = [], [], []
     for member in members:
         is_fused = _can_fuse(member, tensors)
-        may_launch = member.iteration.backend is TRITON and fits_triton(member)
+        may_launch = member.iteration.backend is TRITON and has_kernel(member)
         for chunk in of(member):
             if is_fused:
                 fused.append(chunk)
@@ -59,7 +59,7 @@ def by_kernel(
     return fused, launched, plain
 
 
-def fits_triton(member: Member) -> bool:
+def has_kernel(member: Member) -> bool:
     """Says whether Triton's kernel covers a parameter of AdamW that torch's does not."""
     options, hooks = member.options, {hooks.variant.name for hooks in member.hooks}
     dtypes = {member.route.param.dtype, options.adam_dtype or "float32"}

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,24 +61,27 @@ def exchanges(members: Sequence[Member]) -> dict[Exchange, list[Job]]:
 
 def local_batches(exchange: Exchange, jobs: Sequence[Job], cap: int) -> list[list[BatchPlan]]:
     """Returns batches of one chunk each, and together those that can share their launches."""
-    batches, sizes = [*_chunks(exchange, jobs, cap)], []
-    for batch in batches:
-        count, *sides = max(batch.view.matrices, key=math.prod)
-        sizes.append((count, ns_plan(*sides, *batch.first.products)))
-    return [[batches[i] for i in same] for same in shared_launches(sizes)]
-
-
-def _chunks(exchange: Exchange, jobs: Sequence[Job], cap: int) -> Iterator[BatchPlan]:
+    batches, shares = [], []
     for whole in by_kind(jobs):
-        kind, member = whole.kind, whole.first
-        parts = kind.tiling.slab.matrices
-        slabs = min(-(-ns_plan(n, m, *member.products).chunk // count) for count, n, m in parts)
-        alike = [(kind, run) for run in whole.runs]
+        kind, alike = whole.kind, [(whole.kind, run) for run in whole.runs]
         stacks = [_stack(job, exchange.dtype) for job in alike]
+        slabs = _slabs_at_once(kind, stacks[0].size, cap)
+        _, *sides = max(kind.tiling.slab.matrices, key=math.prod)
         everything = [planner.Job(i, 0, stack.slabs) for i, stack in enumerate(stacks)]
-        size = min(member.backend.workspace or cap, slabs * stacks[0].size)
-        for bucket in planner.buckets(stacks, everything, size):
-            yield BatchPlan(kind, [run for _, run in _jobs(bucket, alike)])
+        for bucket in planner.buckets(stacks, everything, max(1, int(slabs)) * stacks[0].size):
+            batches.append(BatchPlan(kind, [run for _, run in _jobs(bucket, alike)]))
+            shares.append((batches[-1].shape[0] / slabs, ns_plan(*sides, *kind.first.products)))
+    return [[batches[i] for i in same] for same in shared_launches(shares)]
+
+
+def _slabs_at_once(kind: Kind, size: int, cap: int) -> float:
+    """Returns how many slabs of `size` bytes fill the work space."""
+    member, slab = kind.first, kind.tiling.slab
+    chunks = [ns_plan(n, m, *member.products).chunk / count for count, n, m in slab.matrices]
+    if not (workspace := member.backend.workspace):
+        return min(cap / size, math.ceil(min(chunks)))
+    # The parts of a split are copied out of their slab before they iterate.
+    return 1 / (sum(1 / x for x in chunks) + (len(slab.split) > 1) * size / workspace) + 1e-9
 
 
 def buckets(

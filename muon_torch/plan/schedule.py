@@ -105,9 +105,9 @@ class Plan(NamedTuple):
     devices: list[torch.device]  # One of each kind on which their products run.
     actions: list[Action]  # Muon's half.
     scattered: list[Member]  # Those whose neuron state the ranks then have parts of.
-    fused: list[chunks.Fused]  # The part of AdamW's half that torch's kernel does.
-    launched: list[list[BatchPlan]]  # The part that ours does, by launch.
-    unfused: list[BatchPlan]  # The rest of it, a chunk at a time.
+    by_torch: list[chunks.Fused]  # The part of AdamW's half that torch's kernel does.
+    by_triton: list[list[BatchPlan]]  # The part that ours does, in alike chunks.
+    plain: list[BatchPlan]  # The rest of it, a chunk at a time.
     rescaled: list[BatchPlan]  # The chunks to which only a variant's factors are left to apply.
     counters: list[int]  # The positions of the step counters that advance.
     written: list[torch.Tensor]  # The groups' tensors that change.
@@ -132,7 +132,7 @@ def make(
             # at once. All ranks then keep one order.
             in_flight = 0 if any(kind.first.has_reduces for kind, _ in jobs) else 2 * cap
             actions += _pipeline(exchange, owners.buckets(exchange, jobs, cap, loads), in_flight)
-    fused, launched, unfused = chunks.by_kernel([x for x in members if not x.is_muon], tensors)
+    fused, launched, plain = chunks.by_kernel([x for x in members if not x.is_muon], tensors)
     return Plan(
         members,
         [*{x.device.type: x.device for x in members if x.is_muon}.values()],
@@ -140,7 +140,7 @@ def make(
         [x for x in members if x.starts and not x.source.slice and x.placement.along(x.view.batch)],
         [*chunks.fused(fused, tensors)],
         [*chunks.launched(launched, tensors)],
-        unfused,
+        plain,
         [x for x in fused if x.first.hooks] + [chunk for x in idle for chunk in chunks.of(x)],
         [*dict.fromkeys(x.positions[STEP] for x in members)],
         [*dict.fromkeys(x.source.held for x in (*members, *idle))],

@@ -34,7 +34,9 @@ def acting_on(
 
 def have_before(batch: Batch) -> bool:
     """Says whether any of the batch's variants acts before the exchange, outside its back end."""
-    acting = () if batch.first.backend.fuses_variants else batch.first.hooks
+    if not (hooks := batch.first.hooks):
+        return False
+    acting = [x for x in hooks if x.variant.name not in batch.first.backend.built_in]
     return bool([x for x in acting if x.variant.advances or type(x).before is not Hooks.before])
 
 

@@ -167,7 +167,8 @@ def test_batches_share_launches_if_they_have_one_short_side_and_fit_one_chunk():
     )
     assert (up.chunk, square.chunk) == (4, 7)
     batches = [(4, up), (2, up), (3, keys), (3, square), (1, up), (1, keys), (9, up), (2, square)]
-    assert shared_launches(batches) == [[0], [1, 3], [2, 5], [4, 7], [6]]
+    shares = [(count / plan.chunk, plan) for count, plan in batches]
+    assert shared_launches(shares) == [[0], [1, 3], [2, 5], [4, 7], [6]]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,7 @@ def test_batches_share_launches_if_they_have_one_short_side_and_fit_one_chunk():
 )
 def test_only_the_kernel_in_half_precision_shares(options):
     plan = planned(64, 256, "gpu", **{"kernel": "triton"} | options)
-    assert shared_launches([(1, plan), (1, plan)]) == [[0], [1]]
+    assert shared_launches([(0.1, plan), (0.1, plan)]) == [[0], [1]]
 
 
 def test_matrices_that_iterate_together_each_get_their_own_polynomials():

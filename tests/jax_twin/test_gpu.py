@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import muon_jax
 from muon_parity import gradients
+from muon_parity.checks import HALF_LIMITS
 from muon_parity.oracle import orthogonalize, relative_error
 from tests.jax_twin.support import BIAS, Leaf, Trial, make_mesh
 
@@ -43,7 +44,7 @@ def test_steps_match_the_oracle(ns_kernel, cards):
     update, state = jax.jit(tx.update), tx.init(trial.params)
     with jax.set_mesh(trial.mesh):
         for _ in range(2):
-            state = trial.step(update, state, limit=5e-3)
+            state = trial.step(update, state, limit=HALF_LIMITS["float16"])
 
 
 @KERNELS

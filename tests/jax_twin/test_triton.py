@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import re
 import sys
 import threading
@@ -98,7 +99,7 @@ def test_a_step_on_a_mesh(launches):
 
 @pytest.mark.parametrize("shape", [(264, 520), (520, 264), (264, 301)], ids=str)
 def test_wide_tiles_and_bulk_copies_on_ragged_shapes(shape, launches):
-    wide = tuning.product("sm_90", 1, 4096, 16, True).tiling
+    wide = tuning.product("sm_90", 8, 4096, 16, True).tiling
     grad = gradients.real(shape, 1)[0]
     with (
         mock.patch.dict(tuning.TABLE, card=(tuning.Product(0, 0, wide),)),
@@ -148,15 +149,15 @@ def flops(jaxpr):
 
 
 def test_llama_3_8b_takes_at_most_2_percent_more_flops_than_gram_newton_schulz(launches):
-    from benchmarks.triton_counts import peer_flops
+    from benchmarks.triton_counts import peer_flops, same_tiles
 
     shapes = llama3_8b()
     slabs = [jax.ShapeDtypeStruct((1, *shape), np.float32) for shape in shapes.values()]
     views = [View.of("", shape[::-1], Matrix(0, 1)) for shape in shapes.values()]
     rest = views, 1e-15, Options().iteration("triton"), "gpu"
-    with mock.patch.object(target, "architecture", return_value="sm_90"):
+    with same_tiles() as card, mock.patch.object(target, "architecture", return_value=card):
         traced = jax.make_jaxpr(lambda slabs: orthogonalize_slabs(slabs, *rest))(slabs)
-    assert 1 <= flops(traced.jaxpr) / peer_flops(shapes) <= 1.02
+        assert 1 <= flops(traced.jaxpr) / peer_flops(shapes, card) <= 1.02
 
 
 def test_xla_fuses_the_stages_around_the_kernel(launches):
@@ -216,7 +217,7 @@ def test_by_default_the_check_runs_each_kind_of_kernel_in_the_step(devices, opti
 
 def test_a_wrong_kernel_is_left_out_with_a_warning(candidate):
     with (
-        mock.patch.object(tuning.Tiling, "programs", return_value=0),
+        mock.patch.object(tuning.Tiles, "programs", return_value=0),
         pytest.warns(UserWarning, match="takes the plain back end.*differs"),
     ):
         assert "callback" not in traced_step({"w": Leaf((8, 24))}).as_text()
@@ -224,7 +225,7 @@ def test_a_wrong_kernel_is_left_out_with_a_warning(candidate):
 
 def test_one_of_several_processes_raises_and_does_not_fall_back_alone(candidate):
     with (
-        mock.patch.object(tuning.Tiling, "programs", return_value=0),
+        mock.patch.object(tuning.Tiles, "programs", return_value=0),
         mock.patch.object(jax, "process_count", return_value=2),
         pytest.raises(ValueError, match=r"differs.*ns_kernel='plain'"),
     ):
@@ -240,6 +241,27 @@ def test_a_step_with_the_kernel_can_be_differentiated(launches):
 
     assert relative_error(gradient("triton")(x), gradient("plain")(x)) < 1e-4
     assert launches
+
+
+def test_so_can_one_in_half_precision_and_it_can_be_mapped(launches):
+    x, weights = gradients.gaussian((8, 24), 2), gradients.gaussian((8, 24), 1, 1)[0]
+
+    def run(ns_kernel, ns_dtype):
+        options = {"ns_kernel": ns_kernel, "ns_dtype": ns_dtype, "ns_steps": 2, "ns_method": "gram"}
+        each = functools.partial(muon_jax.orthogonalize, **options)
+        gradient = jax.grad(lambda x: (each(x) * weights).sum())
+        return [jax.jit(jax.vmap(function))(x) for function in (each, gradient)]
+
+    for ours, plain in zip(run("triton", "float16"), run("plain", "float32"), strict=True):
+        assert relative_error(ours, plain) < 1e-2
+    assert launches
+
+
+def test_zeros_stay_zeros_and_eps_bounds_the_norm(launches):
+    x = gradients.gaussian((8, 24), 2) * np.float32([0, 1e-3])[:, None, None]
+    result = jax.jit(lambda x: muon_jax.orthogonalize(x, eps=1.0, ns_steps=1, **KERNEL))(x)
+    assert not result[0].any()
+    assert relative_error(result[1], 3.4445 * x[1]) < 2e-3
 
 
 def test_auto_on_a_cpu_is_plain_and_checks_nothing():

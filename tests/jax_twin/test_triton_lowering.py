@@ -1,6 +1,5 @@
-"""The JAX step lowered for an H100 by the real jax-triton and Triton. Nothing runs."""
+"""The JAX step lowered for an H100 by the real jax-triton, Triton and XLA. Nothing runs."""
 
-import functools
 import re
 from unittest import mock
 
@@ -10,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import muon_jax
-from muon_jax.backends import target
+from benchmarks.recipes import RECIPES
 from tests.cubin import spilled_bytes
 from tests.jax_twin.support import make_mesh
 from tests.jax_twin.test_accelerators import products
@@ -22,8 +21,9 @@ WIDE_STORE = r"st\.global[.\w]*\.(v4\.b32|v2\.b64)"
 
 def lowered(platform, mesh=None, shapes=((512, 2048), (2048, 512)), capability=90, **options):
     """Returns the step's module, and the assembly and spilled bytes of each kernel compiled."""
-    import jax_triton
     from triton.backends.nvidia.compiler import CUDABackend
+
+    from benchmarks.jax_gpu import as_if_on
 
     tx, compiled, make_ptx = (
         muon_jax.muon(0.1, ns_kernel="triton", **options),
@@ -43,12 +43,7 @@ def lowered(platform, mesh=None, shapes=((512, 2048), (2048, 512)), capability=9
         compiled.append((assembly, spilled_bytes(backend.make_cubin(assembly, *rest))))
         return assembly
 
-    on_card = functools.partial(jax_triton.triton_call, compute_capability=capability)
-    with (
-        mock.patch.object(jax_triton, "triton_call", on_card),
-        mock.patch.object(target, "architecture", return_value=f"sm_{capability}"),
-        mock.patch.object(CUDABackend, "make_ptx", keep),
-    ):
+    with as_if_on(capability), mock.patch.object(CUDABackend, "make_ptx", keep):
         return jax.jit(step).trace(params, params).lower(lowering_platforms=(platform,)), compiled
 
 
@@ -62,12 +57,35 @@ def compile_afresh(tmp_path, monkeypatch):
 
 
 def test_the_large_product_has_wgmma_and_bulk_copies_and_spills_nothing():
-    _, compiled = lowered("cuda", shapes=[(4096, 14336), (14336, 4096)])
+    _, compiled = lowered("cuda", shapes=[(4096, 14336), (14336, 4096)] * 4)
     assert len(compiled) >= 4  # X X^T by rows and by columns, and one or two added terms.
     for code, spilled in compiled:
         assert "wgmma.mma_async.sync.aligned.m64n256k16" in code and "cp.async.bulk.tensor" in code
         assert re.search(WIDE_STORE, code) and not re.search(r"(ld|st)\.global[.\w]*\.b16", code)
         assert not spilled
+
+
+@pytest.mark.parametrize(
+    ("recipe", "needed", "allowed"),
+    [
+        ("Muon, float32", 22, 32.1),
+        ("Muon, bfloat16", 16, 24.1),
+        ("Muon, bfloat16, int8 momentum", 10, 22),
+        ("AdamW, bfloat16", 22, 22.1),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Error reading persistent")  # That needs a card.
+def test_xlas_gpu_compiler_fuses_the_stages_around_the_kernel(recipe, needed, allowed):
+    from benchmarks.jax_gpu import count
+
+    assert needed <= count(RECIPES[recipe], blocks=4).bytes <= allowed
+
+
+@pytest.mark.filterwarnings("ignore:Error reading persistent")
+def test_in_float32_it_holds_one_chunk_at_a_time():
+    from benchmarks.jax_gpu import count
+
+    assert 0 < count(RECIPES["Muon, float32"], blocks=8).workspace_bytes <= 2e9
 
 
 def test_an_a100_keeps_plain_loads():

@@ -9,16 +9,16 @@ import torch
 
 from benchmarks import tune
 from muon_core import tuning
-from muon_core.tuning import Stage, Tiling
+from muon_core.tuning import Tiles
 from muon_torch.backends.triton import launch
 from tests.project.support import ROOT
 
 pytestmark = pytest.mark.slow
 
 LARGE, SMALL, WRONG = (
-    Tiling(32, 64, 32, 4, 2, 2, True),
-    Tiling(16, 16, 32, 4, 1, 2),
-    Tiling(*[32] * 6),
+    Tiles(32, 64, 32, 4, 2, 2, True),
+    Tiles(16, 16, 32, 4, 1, 2),
+    Tiles(*[32] * 6),
 )
 
 
@@ -52,20 +52,21 @@ def test_the_printed_entries_choose_what_won(capsys):
             milliseconds=invented_milliseconds,
             candidates=lambda _: [WRONG, LARGE, SMALL],
             COUNTS=(6, 2, 1),
-            STAGES=[Stage(4096, 8), Stage(2048, 4)],
+            SIDES=(64,),
+            STAGES=[(4096, 8), (2048, 4)],
             STAGE_SHAPE=(1, 4, 16),
         ),
         mock.patch.object(launch, "launch", with_a_fault),
     ):
-        table, pasted = "\n".join(tune.report(torch.device("cpu"), "Card", [64])).split("\n\n")
+        table, pasted = "\n".join(tune.report(torch.device("cpu"), "Card")).split("\n\n")
     assert f"| 64 | 6 | {tuple(LARGE)} | 10.80x | 10.80x |" in table
-    assert "WRONG" in capsys.readouterr().err
+    assert f"{WRONG} is left out" in capsys.readouterr().err
 
     (entries,) = eval(f"{{{pasted}}}", vars(tuning)).values()
     assert {entry.measured for entry in entries} == {"Card"}
     with mock.patch.dict(tuning.TABLE, card=entries):
         chosen = [tuning.product("card", count, 64, 16, True) for count in (7, 6, 2, 1)]
-        assert tuning.stage("card")[:2] == (2048, 4)
+        assert [tuning.stage("card", half).entries for half in ("muon", "adamw")] == [4096, 2048]
     assert [x.tiling for x in chosen] == [LARGE, LARGE, SMALL, SMALL]
     assert [x.dense_gram for x in chosen] == [False, False, False, True]
 

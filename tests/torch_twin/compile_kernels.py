@@ -51,7 +51,9 @@ EVERYTHING = {
     **dict.fromkeys(["master_weights", "normuon", "cautious_weight_decay", "capturable"], True),
 }
 CASES = {
-    "llama": lambda: step({"up": (14336, 4096), "down": (4096, 14336)}),
+    "llama": lambda: step(
+        {"up": (4, 14336, 4096), "down": (4, 4096, 14336)}, rules={"*": Matrix(inputs=2, outputs=1)}
+    ),
     "ragged, with every option": lambda: step({"w": (33, 17)}, ns_steps=1, **EVERYTHING),
     "on a sphere, at random": lambda: step(
         {"w": (32, 64)}, torch.bfloat16, ns_steps=1, hyperball=True, stochastic_rounding=True
@@ -92,7 +94,7 @@ def main(backend, arch):
         found[case, compiled.hash] = {
             "case": case,
             "kernel": kernel.fn.__name__,
-            "form": [options.get(name) for name in tuning.Tiling._fields],
+            "form": [options.get(name) for name in tuning.Tiles._fields],
             "spilled": spilled_bytes(compiled.asm["cubin"]) if backend == "cuda" else 0,
             "shared": compiled.metadata.shared,
             "code": compiled.asm["ptx" if backend == "cuda" else "amdgcn"],

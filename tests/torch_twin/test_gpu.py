@@ -9,6 +9,7 @@ from torch.distributed.tensor import Shard
 import muon_torch
 from muon_core.newton_schulz.products import Factors
 from muon_parity import oracle
+from muon_parity.checks import HALF_LIMITS
 from muon_torch.backends.triton.symmetric import symmetric_product
 from tests.torch_twin.layouts import placed
 from tests.torch_twin.ranks import run_on_ranks
@@ -49,7 +50,7 @@ def worst_step_error(gradient_scale=1.0, **options):
 @KERNELS
 @pytest.mark.parametrize("gradient_scale", [1e-9, 1.0, 1e9])
 def test_default_float16_step_matches_the_oracle(ns_kernel, gradient_scale):
-    assert worst_step_error(gradient_scale, ns_kernel=ns_kernel) < 5e-3
+    assert worst_step_error(gradient_scale, ns_kernel=ns_kernel) < HALF_LIMITS["float16"]
 
 
 @KERNELS

@@ -1,5 +1,7 @@
 """The Triton kernel against float64: in the interpreter, and on CUDA when marked `gpu`."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,11 @@ import triton.language as tl
 import muon_torch
 from muon_core import tuning
 from muon_core.newton_schulz.products import Factors
+from muon_core.options import Options
 from muon_kernels import symmetric
 from muon_parity import oracle
 from muon_torch import devices
+from muon_torch.backends.newton_schulz import orthogonalize_batches
 from muon_torch.backends.triton import launch
 from muon_torch.backends.triton.launch import check_supported
 from muon_torch.backends.triton.symmetric import symmetric_product
@@ -98,7 +102,7 @@ def check_form(like, launched, tiling, size):
     check_product(randn(like, *wide), randn(like, *wide), tiling=tiling)
     check_product(*(randn(like, *wide).mT.contiguous().mT for _ in "ab"), tiling=tiling)
     check_product(randn(like, *square), randn(like, *square), 2, -4.7, 3, 5, tiling=tiling)
-    assert {tuning.Tiling(*map(x.get, tiling._fields)) for x in launched} == {tiling}
+    assert {tuning.Tiles(*map(x.get, tiling._fields)) for x in launched} == {tiling}
     assert [x["by_columns"] for x in launched] == [False, tiling.tma, False]
 
 
@@ -112,6 +116,19 @@ def test_every_form_on_ragged_shapes(like, launched, tiling):
 @pytest.mark.parametrize("tiling", sorted(FORMS), ids=lambda x: "-".join(map(str, x)))
 def test_and_where_the_last_block_is_nearly_whole(like, launched, tiling):
     check_form(like, launched, tiling, 3 * tiling.width - 8 - (not tiling.tma))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiling", sorted(FORMS), ids=lambda x: "-".join(map(str, x)))
+def test_the_whole_iteration_in_every_form_equals_the_oracle(tiling):
+    side, random = tiling.width + 8 + (not tiling.tma), torch.Generator().manual_seed(0)
+    shapes = (1, side, 2 * side + 8), (1, 2 * side + 24, side)
+    xs = [torch.randn(shape, generator=random) for shape in shapes]
+    options = Options(ns_dtype="float16", ns_method="gram")
+    iteration = dataclasses.replace(options.iteration("triton"), tried=tiling)
+    results = orthogonalize_batches([x.clone() for x in xs], options.eps, iteration)
+    for x, result in zip(xs, results, strict=True):
+        assert oracle.relative_error(result, oracle.orthogonalize(x)) < STEP_ERROR[torch.float16]
 
 
 @pytest.mark.gpu
@@ -130,7 +147,7 @@ def test_the_size_of_a_launch_changes_no_bit(size, dtype):
 @pytest.mark.parametrize(("blocks", "group"), [(1, 1), (4, 1), (5, 2), (6, 3), (7, 3), (3, 8)])
 def test_the_bands_cover_the_triangle(blocks, group):
     a, b = torch.randn(2, 2, 32 * blocks - 5, 16, generator=torch.Generator().manual_seed(0))
-    check_product(a, b, tiling=tuning.Tiling(16, 32, 16, group, 1, 1))
+    check_product(a, b, tiling=tuning.Tiles(16, 32, 16, group, 1, 1))
 
 
 @triton.jit
@@ -161,7 +178,7 @@ def test_programs_that_run_together_read_few_rows_of_the_operands():
 )
 def test_what_bulk_copies_cannot_read_gets_plain_loads(spoil, launched):
     a = spoil(torch.randn(2, 24, 48, generator=torch.Generator().manual_seed(0)).half())
-    b, tiling = a.flip(1).contiguous(), tuning.Tiling(32, 32, 32, 8, 2, 2, tma=True)
+    b, tiling = a.flip(1).contiguous(), tuning.Tiles(32, 32, 32, 8, 2, 2, tma=True)
     check_product(a, b, tiling=tiling)
     check_product(b, a, tiling=tiling)
     assert [x["tma"] for x in launched] == [False, False]
@@ -190,7 +207,7 @@ def test_nor_by_bulk_copies(launched):
     moat = torch.full((2, 80, 80), torch.nan, dtype=torch.float16)
     inside = moat[:, 3:70, 8:75].normal_()
     for x in (inside, inside.mT):
-        check_product(x, x, tiling=tuning.Tiling(32, 64, 32, 8, 2, 2, tma=True))
+        check_product(x, x, tiling=tuning.Tiles(32, 64, 32, 8, 2, 2, tma=True))
     assert all(x["tma"] for x in launched)
 
 

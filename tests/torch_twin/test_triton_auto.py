@@ -169,6 +169,11 @@ FAULTS = {
         BFLOAT16 | ADAMW,
         BFLOAT16 | ADAMW | {"master_weights": True},
     ),
+    "what cautious decay leaves out": (
+        planted(adamw.adamw, lambda x: not x["cautious"]),
+        BFLOAT16 | ADAMW | {"cautious_weight_decay": True, "weight_decay": 0.1},
+        BFLOAT16 | ADAMW | {"cautious_weight_decay": True, "adam_weight_decay": 0.1},
+    ),
     "AdamW on ragged sizes": (
         planted(adamw.adamw, lambda x: not x["aligned"], b2=0.0),
         ADAMW | {"adam_dtype": "bfloat16"},
@@ -232,7 +237,7 @@ FAULTS = {
     ),
     "cautious decay": (
         planted(stages.apply, lambda x: x["cautious"], cautious=False),
-        {"cautious_weight_decay": True},
+        {"cautious_weight_decay": True, "weight_decay": 0.1},
         BFLOAT16 | {"hyperball": True, "normuon": True, "diagnostics": True},
     ),
     "a rate on the device": (

@@ -64,7 +64,7 @@ def test_half_precision_tables_are_rounded_as_the_oracle_does(dtype, options, de
 
 def test_a_table_in_more_chunks_than_a_launch_holds():
     with mock.patch.object(chunks, "CHUNK", 8):
-        assert check_adamw("bfloat16", shapes={"table": (260, 8)}) == 2
+        assert check_adamw("bfloat16", shapes={"table": (70, 8)}) == 2
 
 
 def test_gradients_of_another_type_or_at_odd_addresses(device):

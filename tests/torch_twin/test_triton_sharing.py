@@ -12,7 +12,7 @@ from muon_kernels import symmetric
 from muon_parity.oracle import Rule
 from muon_torch import devices
 from muon_torch.backends.triton import launch
-from muon_torch.backends.triton.symmetric import form
+from muon_torch.backends.triton.symmetric import prepared
 from tests.torch_twin.layouts import fsdp, mesh, placed
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.test_triton_step import FLOAT16, QUICK, trial_of
@@ -92,7 +92,7 @@ def test_on_a_mesh_an_owners_matrices_share():
 
 def _replicas(share_replicas):
     """Here four matrices fill the card, and fewer get tiles that differ in a last bit."""
-    large, small = (tuning.Tiling(n, n, n, 8, 1, 1, tma=True) for n in (32, 16))
+    large, small = (tuning.Tiles(n, n, n, 8, 1, 1, tma=True) for n in (32, 16))
     table = tuning.Product(0, 4, large), tuning.Product(0, 0, small, dense_gram=True)
     shapes = {f"w{i}": (24, 40 + 8 * (i % 2)) for i in range(7)}
     shapes |= {"lone": (32, 48), "whole": (32, 40), "experts": (5, 32, 40)}
@@ -111,7 +111,7 @@ def _replicas(share_replicas):
         mock.patch.object(devices, "architecture", return_value="card"),
         squares() as launched,
     ):
-        form.cache_clear()
+        prepared.cache_clear()
         # Reading the weights asserts that all replicas have the same bits.
         trial_of(shapes, rules, shard, share_replicas=share_replicas, **GRAM).run(2, FLOAT16)
     return launched

@@ -29,7 +29,7 @@ class _Launch(NamedTuple):
 def step(batch: Batch, chunks: Sequence[BatchPlan]) -> None:
     """Updates the moments and the weights of chunks that are like `batch`, the first of them."""
     member, options, tensors = batch.first, batch.options, batch.operands.tensors
-    block, warps, _ = tuning.stage(devices.architecture(member.home))
+    _, block, warps, _ = tuning.stage(devices.architecture(member.home), "adamw")
     if "adamw" not in batch.plan.cache:
         batch.plan.cache["adamw"] = [*_planned(chunks, tensors, block)]
     addresses = launch.Addresses.of(batch.operands, member.home)

@@ -215,7 +215,7 @@ def _shards(batch: Batch, parcels: Parcels) -> tuple[Any, ...]:
 
 
 def _tile(batch: Batch) -> dict[str, Any]:
-    entries, warps, _ = tuning.stage(devices.architecture(batch.first.home))
+    _, entries, warps, _ = tuning.stage(devices.architecture(batch.first.home), "muon")
     width = batch.plan.kind.width
     return {"height": entries // width, "width": width, "num_warps": warps}
 

@@ -16,14 +16,14 @@ from muon_torch import devices
 from muon_torch.backends.blocks import Blocks
 from muon_torch.backends.products import Products, concatenate
 from muon_torch.backends.triton import launch
-from muon_torch.backends.triton.symmetric import GRAM, form, symmetric_product
+from muon_torch.backends.triton.symmetric import GRAM, prepared, symmetric_product
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelProducts(Products):
     """Leaves float64 and tensor subclasses, which the kernel cannot read, to the plain products."""
 
-    tried: tuning.Tiling | None = None
+    tried: tuning.Tiles | None = None
 
     def gram(self, x: Tensor) -> Tensor:
         """Returns x x^T."""
@@ -68,7 +68,7 @@ class _SharedProducts(KernelProducts):
     ) -> Tensor:
         a, factors = unshifted(a, alpha, beta)
         out = torch.empty(*b.shape, dtype=b.dtype, device=b.device)
-        return form(self.card, b.itemsize, b.shape, factors, self.tried).run(a, b, out)
+        return prepared(self.card, b.itemsize, b.shape, factors, self.tried).run(a, b, out)
 
 
 def iterate(batches: Sequence[Tensor], iteration: Iteration) -> list[Tensor]:
@@ -81,7 +81,7 @@ def iterate(batches: Sequence[Tensor], iteration: Iteration) -> list[Tensor]:
         chunks += [(i, y, plan) for y in (wide.split(plan.chunk) if count > plan.chunk else [wide])]
     ops = _SharedProducts(Blocks(), iteration.tried, devices.architecture(batches[0].device))
     done: dict[int, Tensor] = {}
-    for same in shared_launches([(x.shape[0], plan) for _, x, plan in chunks]):
+    for same in shared_launches([(x.shape[0] / plan.chunk, plan) for _, x, plan in chunks]):
         xs = together(
             [chunks[i][1] for i in same], chunks[same[0]][2], [ops] * len(same), ops.grams
         )

@@ -21,7 +21,7 @@ def symmetric_product(
     a: Tensor,
     b: Tensor,
     factors: Factors = GRAM,
-    tried: tuning.Tiling | None = None,
+    tried: tuning.Tiles | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Returns `alpha a b^T + beta a + gamma b + delta I`, which the caller knows to be symmetric.
@@ -34,7 +34,7 @@ def symmetric_product(
     (count, size, _), card = a.shape, devices.architecture(a.device)
     out = a.new_empty(count, size, size) if out is None else out
     strides, is_even = (a.stride(), b.stride()), not (a.data_ptr() | b.data_ptr()) % 16
-    chosen = form(card, a.itemsize, a.shape, factors, tried, strides, is_even)
+    chosen = prepared(card, a.itemsize, a.shape, factors, tried, strides, is_even)
     if chosen.is_dense and a is b:
         return torch.bmm(a, a.mT, out=out)
     return chosen.run(a, b, out)
@@ -42,10 +42,10 @@ def symmetric_product(
 
 class _Described(TensorDescriptor):
     def __post_init__(self) -> None:
-        """Skips checks that `form` has made once, and that would cost each launch their time."""
+        """Skips checks that `prepared` has made once, which would slow every launch."""
 
 
-class Form(NamedTuple):
+class Prepared(NamedTuple):
     """All of a launch but its tensors."""
 
     programs: int
@@ -65,15 +65,15 @@ class Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def form(
+def prepared(
     card: str,
     itemsize: int,
     shape: tuple[int, ...],
     factors: Factors,
-    tried: tuning.Tiling | None,
+    tried: tuning.Tiles | None,
     strides: Sequence[tuple[int, ...]] = (),
     is_even: bool = True,
-) -> Form:
+) -> Prepared:
     """Takes both operands' strides unless they are contiguous, and if 16 divides both addresses."""
     count, size, inner = shape
     strides = strides or [(size * inner, inner, 1)] * 2
@@ -86,7 +86,7 @@ def form(
     tiling, copies = entry.tiling, []
     if tiling.tma:
         copies = [(sides, *x) for x in zip(stored, tiling.blocks(by_columns), strict=True)]
-    return Form(
+    return Prepared(
         count * tiling.programs(size),
         copies,
         (bool(factors.beta), any(factors[2:])),
