@@ -76,11 +76,13 @@ def _finish(
             total = _plus(total, factors[1], tl.load(c + below + within, inside, 0.0))
         if d is not None:
             total = _plus(total, factors[2], tl.load(d + below + within, inside, 0.0))
-            total += tl.where(rows - columns == left - top, factors[3], 0.0)
-        result = total.to(out.dtype.element_ty)
         if left == top:
+            if d is not None:
+                total += tl.where(rows == columns, factors[3], 0.0)
+            result = total.to(out.dtype.element_ty)
             result = tl.where(rows >= columns, result, result.T)
         else:  # Only the last rows and columns of a matrix are ragged, and `left` is not there.
+            result = total.to(out.dtype.element_ty)
             above = (matrix * size + left) * size + top
             tl.store(out + above + within, result.T, columns < size - top)
         tl.store(out + below + within, result, inside)
