@@ -83,8 +83,8 @@ def _cases(
                     ns_steps=CHECK_STEPS,
                     preconditioning=tuned.preconditioning,
                 )
+                shape = stand_in_shape(rows, columns)
                 for tiling in tuning.forms(target.architecture(), rows, columns):
-                    shape = stand_in_shape(rows, columns)
                     yield from (_Case(shape, x, options, tiling) for x in orders)
 
 

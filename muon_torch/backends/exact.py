@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from muon_core.newton_schulz import exact, products
-from muon_core.options import Iteration
 from muon_torch.backends.blocks import Blocks
 from muon_torch.backends.plain import Plain
 from muon_torch.backends.products import Products
@@ -20,7 +19,7 @@ class Exact(Plain):
         if device.type not in ("cpu", "cuda"):
             raise ValueError(exact.no_float64(device.type))
 
-    def products(self, blocks: Blocks, iteration: Iteration) -> products.Products:
+    def products(self, blocks: Blocks) -> products.Products:
         """Returns the exact products."""
         return _ARITHMETIC
 

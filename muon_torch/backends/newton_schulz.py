@@ -28,13 +28,13 @@ def orthogonalize_batches(
     a workspace.
     """
     results, blocks, first = list(batches), blocks or Blocks(), batches[0]
-    wide = [x.mT if x.shape[1] > x.shape[2] else x for x in batches]
     where = platform(first.device), dtype_name(first.dtype)
     with full_precision(first.device):
         if iteration.shares_on(*where) and {*map(type, batches)} == {torch.Tensor}:
             ops, dtype = Products(blocks), iteration.dtype_on(*where)
             xs = [ops.cast(ops.normalize(x, eps, iteration.optax_eps)[0], dtype) for x in batches]
             return [x.to(first.dtype) for x in backends.with_kernels().iterate(xs, iteration)]
+        wide = [x.mT if x.shape[1] > x.shape[2] else x for x in batches]
         for same in positions_by((x.shape[1:], by_columns(x)) for x in wide).values():
             batch = _in_chunks(concatenate([wide[i] for i in same]), eps, iteration, blocks)
             for i, x in zip(same, batch.split([len(wide[i]) for i in same]), strict=True):
@@ -48,7 +48,7 @@ def _in_chunks(
     _, n, m = batch.shape
     plan = ns_plan(n, m, iteration, platform(batch.device), dtype_name(batch.dtype))
     blocks.edges = plan.edges
-    ops = backends.of(iteration.backend).products(blocks, iteration)
+    ops = backends.of(iteration.backend).products(blocks)
     dtype = torch.float64 if plan.dtype == "float64" else batch.dtype
     done = (newton_schulz(x.to(dtype), eps, iteration, plan, ops) for x in batch.split(plan.chunk))
     return concatenate([x.to(batch.dtype) for x in done])

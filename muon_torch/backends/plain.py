@@ -3,7 +3,6 @@
 import torch
 
 from muon_core.newton_schulz import products
-from muon_core.options import Iteration
 from muon_torch import private
 from muon_torch.backends.blocks import Blocks
 from muon_torch.backends.products import Products
@@ -41,7 +40,7 @@ class Plain:
         for momentum, grad, place in zip(momenta, grads, places, strict=False):
             place.copy_(average(momentum, grad) if options.nesterov else momentum)
 
-    def products(self, blocks: Blocks, iteration: Iteration) -> products.Products:
+    def products(self, blocks: Blocks) -> products.Products:
         """Returns the operations of Newton-Schulz, which may keep their buffers in `blocks`."""
         return Products(blocks)
 

@@ -35,7 +35,9 @@ def step(batch: Batch, chunks: Sequence[BatchPlan]) -> None:
     addresses = launch.Addresses.of(batch.operands, member.home)
     hooks, decays = [x.variant.name for x in member.hooks], (options.adam_b1, options.adam_b2)
     # To the nearest bfloat16, a moment's decay by 0.999 would never show.
-    at_random = "stochastic" in hooks, *[options.adam_dtype == "bfloat16"] * 2
+    is_narrow = options.adam_dtype == "bfloat16"
+    at_random = {WEIGHT: "stochastic" in hooks, "adam_mu": is_narrow, "adam_nu": is_narrow}
+    constants = [launch.random_constants(slot) if at_random[slot] else None for slot in at_random]
     for x in batch.plan.cache["adamw"]:
         launch.launch(
             adamw.adamw,
@@ -44,10 +46,7 @@ def step(batch: Batch, chunks: Sequence[BatchPlan]) -> None:
             tuple([1.0 - b for b in decays]),
             tuple([math.log(b) if b else -math.inf for b in decays]),
             *(float(options.adam_eps), *launch.rate(batch), float(batch.decay)),
-            *(
-                launch.random_constants(_SLOTS[i]) if y else None
-                for i, y in enumerate(at_random, 1)
-            ),
+            *constants,
             *(launch.TYPES[tensors[member.positions[slot]].dtype] for slot in _SLOTS[:3]),
             has_masters="master" in member.positions,
             cautious="cautious" in hooks,

@@ -13,7 +13,6 @@ from muon_core import tuning
 from muon_core.arithmetic.ops import powers
 from muon_core.distributed.wire import encoded_sizes
 from muon_core.grouping import positions_by
-from muon_core.options import Iteration
 from muon_kernels import stages
 from muon_torch import devices
 from muon_torch.backends.blocks import Blocks
@@ -60,9 +59,9 @@ class Triton(Plain):
             if launch.table(entries, device)[:size].tolist() != entries:
                 raise RuntimeError(f"A table of {size} addresses was written wrongly.")
 
-    def products(self, blocks: Blocks, iteration: Iteration) -> products.KernelProducts:
+    def products(self, blocks: Blocks) -> products.KernelProducts:
         """Returns the products that use the symmetric kernel."""
-        return products.KernelProducts(blocks, iteration.tried)
+        return products.KernelProducts(blocks)
 
     def advance(self, batch: Batch, out: Pieces | None) -> None:
         """Moves the momentum, and encodes what to orthogonalize into `out`."""

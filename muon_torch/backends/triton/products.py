@@ -19,15 +19,12 @@ from muon_torch.backends.triton import launch
 from muon_torch.backends.triton.symmetric import GRAM, prepared, symmetric_product
 
 
-@dataclasses.dataclass(frozen=True)
 class KernelProducts(Products):
     """Leaves float64 and tensor subclasses, which the kernel cannot read, to the plain products."""
 
-    tried: tuning.Tiles | None = None
-
     def gram(self, x: Tensor) -> Tensor:
         """Returns x x^T."""
-        return symmetric_product(x, x, GRAM, self.tried) if _can_read(x) else super().gram(x)
+        return symmetric_product(x, x) if _can_read(x) else super().gram(x)
 
     def symmetric(
         self, a: Any, b: Tensor, alpha: float, beta: float, exactly: bool = False
@@ -36,7 +33,7 @@ class KernelProducts(Products):
         if not _can_read(b):
             return super().symmetric(a, b, alpha, beta, exactly)
         a, factors = unshifted(a, alpha, beta)
-        return symmetric_product(a, b, factors, self.tried)
+        return symmetric_product(a, b, factors)
 
     def add_identity(self, z: Tensor, a: float) -> Any:
         """Returns z + a I, for `symmetric` alone."""
@@ -54,7 +51,8 @@ class KernelProducts(Products):
 class _SharedProducts(KernelProducts):
     """Makes every n x n matrix itself, so it need not look at how they lie in memory."""
 
-    card: str = tuning.ANY
+    tried: tuning.Tiles | None
+    card: str
 
     def grams(self, xs: Sequence[Tensor]) -> Tensor:
         counts, side = [x.shape[0] for x in xs], xs[0].shape[1]
