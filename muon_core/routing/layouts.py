@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from muon_core.matrix import Matrix, sides
-from muon_core.routing import names
+from muon_core.routing import fused, names
 from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, parent
 from muon_core.routing.records import IN_OUT, OUT_IN, Param
 
@@ -102,8 +102,11 @@ class Layouts:
     def split(self, name: str) -> Matrix | None:
         """Halves a layer that holds a gate and an up projection side by side, or its LoRA B.
 
-        Its name says so, or hints at it and it has twice the size of the down projection.
+        Its name says so, or hints at it and it has twice the size of the down projection. Stock
+        attention and recurrent layers are divided into their projections and gates.
         """
+        if parts := fused.split(name, self._model):
+            return parts
         shape = self._model.shapes[name]
         outer, word, _ = names.words(names.without_adapter(name))
         word = outer[-1] if outer and word == "lora_b" else word
@@ -138,8 +141,8 @@ class Layouts:
         if len(axes) != len(shape) or not any(_WIDTH_AXIS.fullmatch(x or "") for x in axes):
             return None
         experts = [i for i, x in enumerate(axes) if EXPERT_AXIS.fullmatch(x or "")]
-        fused = [i for i, x in enumerate(axes) if _FUSED_AXIS.fullmatch(x or "") and shape[i] < 4]
-        first, *rest = sides = [i for i in range(len(shape)) if i not in experts + fused] or [0]
+        joined = [i for i, x in enumerate(axes) if _FUSED_AXIS.fullmatch(x or "") and shape[i] < 4]
+        first, *rest = sides = [i for i in range(len(shape)) if i not in experts + joined] or [0]
         if not rest or not all(axes[i] for i in sides):
             return None
         if experts:

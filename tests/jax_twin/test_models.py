@@ -181,7 +181,7 @@ def test_scan_axis_reads_a_flat_dict_of_stacks():
 
 def test_the_rule_muon_keeps_a_cells_own_axes():
     cell = eqx.filter_eval_shape(eqx.nn.GRUCell, 4, 2, key=jax.random.key(0))
-    both = dict.fromkeys(["weight_ih", "weight_hh"], Rule(inputs=1, outputs=0))
+    both = dict.fromkeys(["weight_ih", "weight_hh"], Rule(inputs=1, outputs=0, split=3))
     check_first_step(cell, both, rules={"weight_*": "muon"})
 
 

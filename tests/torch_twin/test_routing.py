@@ -10,6 +10,8 @@ from muon_torch import Matrix, Muon, explain
 from tests.torch_twin.layouts import TABLES, Transformer
 from tests.torch_twin.trial import ADAMW, EXPERTS, UNDECAYED, Trial, bag
 
+QKV = {"in_proj_weight": Rule(split=3)}
+
 
 def beside_a_hidden_layer(**modules):
     return nn.ModuleDict(modules | {"hidden": nn.Linear(6, 8, bias=False)})
@@ -30,11 +32,14 @@ def beside_a_hidden_layer(**modules):
         (nn.RMSNorm((4, 6)), {"weight": UNDECAYED}),
         (nn.BatchNorm2d(6), {}),
         (nn.GroupNorm(2, 6), {}),
-        (nn.LSTM(6, 4), {}),
-        (nn.MultiheadAttention(8, 2), {}),
+        (nn.LSTM(6, 4), dict.fromkeys(["weight_ih_l0", "weight_hh_l0"], Rule(split=4))),
+        (nn.MultiheadAttention(8, 2), QKV),
         (nn.MultiheadAttention(8, 2, kdim=4, vdim=6), {}),
-        (nn.MultiheadAttention(8, 2, add_bias_kv=True), {"bias_k": UNDECAYED, "bias_v": UNDECAYED}),
-        (nn.TransformerEncoderLayer(8, 2, 12), {}),
+        (
+            nn.MultiheadAttention(8, 2, add_bias_kv=True),
+            QKV | {"bias_k": UNDECAYED, "bias_v": UNDECAYED},
+        ),
+        (nn.TransformerEncoderLayer(8, 2, 12), {"self_attn.in_proj_weight": Rule(split=3)}),
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else "",
 )

@@ -1,5 +1,7 @@
 """Equinox models: a transformer stacked by `filter_vmap`, and recurrent cells."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -97,5 +99,6 @@ def transformer():
 
 
 def recurrent():
-    rules = each("lstm.weight_{}", "ih hh", OUT_IN) | each("gru.weight_{}", "ih hh", OUT_IN)
+    rules = each("lstm.weight_{}", "ih hh", dataclasses.replace(OUT_IN, split=4))
+    rules |= each("gru.weight_{}", "ih hh", dataclasses.replace(OUT_IN, split=3))
     return build(Recurrent, rules | each("{}", "lstm.bias gru.bias gru.bias_n", VECTOR))
