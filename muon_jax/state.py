@@ -14,7 +14,7 @@ from muon_core.options import Options
 from muon_core.routing import ADAMW, MUON, Route
 from muon_core.variants import NEURON_SLOTS
 from muon_jax.params import tree
-from muon_jax.params.layout import Layout
+from muon_jax.params.layout import Layout, explicit_axes
 
 # The arrays of one parameter's state, by slot.
 Slots = dict[str, jax.Array]
@@ -121,6 +121,22 @@ def at_rest(slot: str, x: jax.Array, options: Options) -> jax.Array:
     """Puts an array of the state where it lives between steps. Small ones are never offloaded."""
     is_offloaded = options.offload_state and slot not in NEURON_SLOTS
     return jax.device_put(x, jax.memory.Space.Host) if is_offloaded else x
+
+
+def for_step(slots: Slots, layout: Layout) -> Slots:
+    """Returns one parameter's fetched state, sharded as its step needs it."""
+    return {slot: _layout_of(slot, x, layout).receive(x) for slot, x in slots.items()}
+
+
+def after_step(slots: Slots, given: Slots, layout: Layout, options: Options) -> Slots:
+    """Puts one parameter's new state at rest. What was `given` sharded stays sharded like that."""
+    kept = {slot: x for slot, x in given.items() if any(explicit_axes(x))}
+    placed = slots | {slot: layout.hand_back(slots[slot], x) for slot, x in kept.items()}
+    return {slot: at_rest(slot, x, options) for slot, x in placed.items()}
+
+
+def _layout_of(slot: str, x: jax.Array, layout: Layout) -> Layout:
+    return layout.replicated(x.ndim) if slot in NEURON_SLOTS else layout
 
 
 def fetched(x: jax.Array) -> jax.Array:

@@ -61,7 +61,8 @@ def around(
     trips: dict[tuple[int, ...], _Trip] = {}  # By the positions of their members.
     unknown: dict[int, Matrices] = {}
     for i, (x, (view, layout)) in enumerate(zip(arrays, params, strict=True)):
-        hinted = dataclasses.replace(layout, mesh=mesh).as_hinted(x.shape)
+        on_mesh = dataclasses.replace(layout, mesh=mesh)
+        hinted = on_mesh.as_hinted(x.shape)
         # A guess would send matrices along every mesh axis, those of replicas too.
         if not barrier.is_supported() or not (hinted or share_replicas):
             y, *measured = exchange([x], [Matrices(view, Layout(None, ((),) * x.ndim))])
@@ -70,7 +71,7 @@ def around(
         elif hinted:
             trips[i,] = _Trip(barrier.closed(x), Matrices(view, hinted), _alone)
         else:
-            unknown[i] = Matrices(view, Layout(mesh, layout.axes, family=layout.family))
+            unknown[i] = Matrices(view, dataclasses.replace(on_mesh, hidden=False, hints=()))
 
     positions = list(unknown)
     for same in positions_by((unknown[i], arrays[i].dtype) for i in positions).values():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax.sharding import PartitionSpec
 
 from muon_core.matrix import View
-from muon_jax.params.layout import Axes, Layout, Matrices
+from muon_jax.params.layout import Axes, Matrices
 
 
 class Guess(NamedTuple):
@@ -81,7 +81,7 @@ def guess(member: Matrices, count: int) -> Guess:
     )
     shape = tuple(axis.length for axis in axes)
     stacked = View(shape, outputs, inputs, view.split, view.interleave)
-    return Guess(Matrices(stacked, Layout(layout.mesh, tuple(a.sharded_by for a in axes))), stages)
+    return Guess(Matrices(stacked, layout.with_axes(a.sharded_by for a in axes)), stages)
 
 
 def _entry(axis: _Axis, moved: list[str]) -> object:

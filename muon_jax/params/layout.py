@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +30,7 @@ class Layout:
         family: A name that it shares with arrays that are probably sharded alike.
         vmapped: The mesh axes over which the caller's `vmap` spreads its members. The devices along
             them hold different models, so they share no work.
+        ensemble: Likewise, the `ensemble_axes` of the caller's `shard_map`.
     """
 
     mesh: Mesh | AbstractMesh | None
@@ -38,6 +39,7 @@ class Layout:
     hints: tuple[tuple[Axes, ...], ...] = ()
     family: str = ""
     vmapped: frozenset[str] = dataclasses.field(default_factory=private.vmapped_mesh_axes)
+    ensemble: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if untyped := self._untyped:
@@ -56,13 +58,14 @@ class Layout:
     @property
     def mesh_axes(self) -> Axes:
         """The names of the mesh axes along which one model's devices may exchange arrays."""
-        left_out = self.vmapped | self._untyped
+        left_out = self.vmapped | self.ensemble | self._untyped
         return tuple(axis for axis in self._all_axes if axis not in left_out)
 
     @property
     def manual(self) -> Axes:
-        """The mesh axes that the caller's own `shard_map` has split already."""
-        return tuple(self.mesh.manual_axes) if self.mesh else ()
+        """The mesh axes along which the caller's own `shard_map` has split one model's devices."""
+        split = self.mesh.manual_axes if self.mesh else ()
+        return tuple(axis for axis in split if axis not in self.ensemble)
 
     @property
     def auto(self) -> Axes:
@@ -75,7 +78,11 @@ class Layout:
 
     def replicated(self, rank: int) -> "Layout":
         """Returns the layout of an array that every device of this mesh holds whole."""
-        return Layout(self.mesh, ((),) * rank, vmapped=self.vmapped)
+        return self.with_axes(((),) * rank)
+
+    def with_axes(self, axes: Iterable[Axes]) -> "Layout":
+        """Returns the layout of another array of this model, which is known to lie along these."""
+        return Layout(self.mesh, tuple(axes), vmapped=self.vmapped, ensemble=self.ensemble)
 
     def dividing(self, shape: Sequence[int]) -> "Layout":
         """Puts manual axes first, and drops the others where `shard_map` cannot divide by them."""
@@ -91,7 +98,7 @@ class Layout:
             used = [axis for entry in hint for axis in entry]
             typed = tuple(tuple(axis for axis in entry if axis not in self.auto) for entry in hint)
             if typed == self.axes and len(used) == len({*used}):
-                return Layout(self.mesh, hint, vmapped=self.vmapped).dividing(shape)
+                return self.with_axes(hint).dividing(shape)
         return None
 
     def global_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -112,6 +119,16 @@ class Layout:
             return self.shard_map(lambda shard: shard, spec, spec)(x)
         return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
+    def receive(self, x: Any) -> Any:
+        """Returns x, moved here if its type puts it elsewhere. Only Explicit axes show in types."""
+        here = [tuple(a for a in axes if a in self._explicit) for axes in self.axes]
+        return x if x is None else self._resharded(x, here)
+
+    def hand_back(self, x: jax.Array, given: Any) -> jax.Array:
+        """Undoes `receive(given)` for x. If `given` is not on the mesh, x stays here."""
+        is_placed = self._explicit and not jax.typeof(given).sharding.mesh.empty
+        return self._resharded(x, explicit_axes(given)) if is_placed else x
+
     def zeros_like(self, x: jax.Array, dtype: Any = None) -> jax.Array:
         """Returns zeros that are sharded like x, which has this layout."""
         zeros = jnp.zeros_like(x, dtype)
@@ -119,7 +136,8 @@ class Layout:
 
     def shard_map(self, body: Any, in_specs: Any, out_specs: Any) -> Any:
         """Returns `body` mapped over the mesh axes that are not manual yet."""
-        if not (rest := frozenset(self._all_axes) - {*self.manual, *self.vmapped}):
+        split = {*self.manual, *self.ensemble}
+        if not (rest := frozenset(self._all_axes) - split - self.vmapped):
             return body
         if self.size(rest) > 1 and (spread := self.vmapped & {*self._all_axes}):
             raise ValueError(
@@ -127,7 +145,7 @@ class Layout:
                 f"{sorted(spread)}, and Muon cannot also share each member's work along "
                 f"{sorted(rest)}. Make the mesh's axes Auto, or leave the mapped axis unsharded."
             )
-        if self.manual:  # JAX cannot lower the residuals of a nested shard_map, so keep none.
+        if split:  # JAX cannot lower the residuals of a nested shard_map, so keep none.
             body = jax.checkpoint(body)
         return jax.shard_map(
             body, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, axis_names=rest
@@ -156,6 +174,15 @@ class Layout:
             elif axes:
                 x = lax.all_gather(x, axes, axis=i, tiled=True, to="invarying")
         return self.replicated(x.ndim).constrain(x)
+
+    def _resharded(self, x: Any, axes: list[Axes]) -> Any:
+        if self.mesh is None or not self._explicit or explicit_axes(x) == axes:
+            return x
+        return jax.reshard(x, NamedSharding(self.mesh, PartitionSpec(*(a or None for a in axes))))
+
+    @property
+    def _explicit(self) -> Axes:
+        return tuple(self.mesh.explicit_axes) if self.mesh else ()
 
     @property
     def _all_axes(self) -> Axes:
@@ -194,6 +221,11 @@ def padded(spec: PartitionSpec, rank: int) -> list[Any]:
     """Returns the entries of a spec, at least `rank` of them."""
     entries = list(getattr(spec, "partitions", spec))
     return entries + [None] * (rank - len(entries))
+
+
+def explicit_axes(x: Any) -> list[Axes]:
+    """Returns for each axis of x the Explicit mesh axes that shard it."""
+    return [as_axes(entry) for entry in padded(jax.typeof(x).sharding.spec, len(x.shape))]
 
 
 def sharded_like(model: jax.Array, x: jax.Array) -> jax.Array:

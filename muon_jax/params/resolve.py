@@ -43,9 +43,12 @@ def resolve_params(
     for name, x in arrays.items():
         # Under jit some of these may show a mesh when the others do not.
         state = [y for slot, y in slots.get(name, {}).items() if slot not in NEURON_SLOTS]
+        state = [y for y in state if y.shape == x.shape]
         related = x, *state, (grads or {}).get(name, x)
-        dense = [y for y in related if y.shape == x.shape and not tree.is_sparse(y)]
-        layouts[name] = shardings.layout(name, dense) if dense else Layout(None, ((),) * x.ndim)
+        if dense := [y for y in related if y.shape == x.shape and not tree.is_sparse(y)]:
+            layouts[name] = shardings.layout(name, dense, state)
+        else:
+            layouts[name] = Layout(None, ((),) * x.ndim)
 
     shapes = {name: layouts[name].global_shape(x.shape) for name, x in arrays.items()}
     roles = layers.roles_by_type(model)

@@ -43,7 +43,8 @@ def step_at_random(shard: ParamShard, change: jax.Array) -> jax.Array:
     if shard.later_factor is None:
         return shard.at_random(weights + change, "weight", dtype) - weights
     # What has to land on a neighbour is the product, so round that and divide again.
-    factor, limit = shard.later_factor.astype(change.dtype), float(jnp.finfo(dtype).max)
+    factor = shard.layout.receive(shard.later_factor.astype(change.dtype))
+    limit = float(jnp.finfo(dtype).max)
     step = shard.at_random(weights + factor * change, "weight", dtype) - weights
     return (step / jnp.where(factor == 0, 1, factor)).clip(-limit, limit)
 
