@@ -11,7 +11,7 @@ import optax
 
 from muon_core import migrations
 from muon_core.interop.record import JAX
-from muon_core.routing import ADAMW, FROZEN, MUON, Param, Route, Router
+from muon_core.routing import ADAMW, FROZEN, MUON, Param, Route, Router, fused
 from muon_core.routing.records import Conclusion
 from muon_core.routing.rules import Rule
 from muon_jax.params import tree
@@ -70,12 +70,21 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
 def pickled_router(router: Router) -> Router:
     """Returns the router with which a transformation that version 1 or 2 pickled goes on."""
     is_first = "function" not in vars(router)
-    if not (is_first or migrations.has_plain_rules(router)):
-        return router
-    return WholeMatrices(*(getattr(router, field.name) for field in dataclasses.fields(router)))
+    kind = WholeMatrices if is_first or migrations.has_plain_rules(router) else WholeCells
+    return kind(*(getattr(router, field.name) for field in dataclasses.fields(router)))
 
 
-class WholeMatrices(Router):
+class WholeCells(Router):
+    """Does not split a recurrent cell into its gates, as neither version did."""
+
+    def decide(self, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
+        """Routes one parameter."""
+        if fused.is_stock(param.name):
+            conclusion = dataclasses.replace(conclusion, split=None)
+        return super().decide(param, conclusion, use_muon)
+
+
+class WholeMatrices(WholeCells):
     """Reads a matrix by its layer alone, as version 1 did, and version 2 beside any rule."""
 
     def decide(self, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:

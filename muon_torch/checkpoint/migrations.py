@@ -14,7 +14,7 @@ from typing import Any
 
 from muon_core.matrix import Matrix, View
 from muon_core.migrations import has_plain_rules
-from muon_core.routing import ADAMW, MUON, Facts, Route, Router, globs
+from muon_core.routing import ADAMW, MUON, Facts, Route, Router, fused, globs
 from muon_torch.checkpoint import record
 from muon_torch.describe.facts import MEGATRON
 from muon_torch.groups.keys import HalfName
@@ -44,6 +44,7 @@ def records(
     saved: Sequence[Group], routes: Sequence[Sequence[Route]], router: Router
 ) -> list[record.Record]:
     """Returns the record that each group of version 1 or 2 would have had in this program."""
+    routes = [[_stock_layer_whole(route, router) for route in routed] for routed in routes]
     every = [route for routed in routes for route in routed]
     is_marked = any(isinstance(x.get(record.KEY), float) for x in saved)
     by_layers_alone = _had_rules(every, router) or not (is_marked or _was_refused(every, router))
@@ -114,6 +115,13 @@ def _by_its_layer(route: Route, router: Router) -> Route:
         (plain,) = Router.of({"*": ADAMW}).route([dataclasses.replace(param, facts=Facts())])
         route = dataclasses.replace(route, decay=plain.decay)
     return route
+
+
+def _stock_layer_whole(route: Route, router: Router) -> Route:
+    """Neither version split torch's own attention and recurrent layers."""
+    if not fused.is_stock(route.param.name):
+        return route
+    return dataclasses.replace(route, view=_by_its_layer(route, router).view)
 
 
 def _has_matrix(route: Route, router: Router) -> bool:
