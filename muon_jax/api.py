@@ -1,7 +1,7 @@
 """The public functions."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -58,6 +58,7 @@ def muon(
     reproducible: bool = DEFAULTS.reproducible,
     share_replicas: bool = DEFAULTS.share_replicas,
     param_shardings: Any = None,
+    ensemble_axes: str | Sequence[str] = (),
     ns_kernel: str | None = None,
     lr_scale: Mapping[str, float] | None = None,
     weight_decay_scale: Mapping[str, float] | None = None,
@@ -121,6 +122,8 @@ def muon(
         share_replicas: Whether replicas divide the matrices among them.
         param_shardings: A tree, or a prefix of one, of shardings, specs or the sharded parameters.
             It is needed inside your own `shard_map`, and optional under Auto axes.
+        ensemble_axes: The mesh axes of your own `shard_map` along which the devices hold different
+            models, as in a sweep.
         ns_kernel: "plain", "triton", or "auto" for Triton wherever it passes a check. None is
             "auto". Only a GPU uses Triton.
         lr_scale: Globs over names, each with a factor for the learning rate.
@@ -158,7 +161,8 @@ def muon(
     router = Router.of(
         from_tree(rules), no_decay, strict_rules, lr_scale, weight_decay_scale, scan_axis
     )
-    optimizer = Optimizer(options, router, Shardings(param_shardings), rates, qk_clip, ns_kernel)
+    shardings = Shardings(param_shardings, ensemble_axes)
+    optimizer = Optimizer(options, router, shardings, rates, qk_clip, ns_kernel)
     return _transformation(optimizer, "muon", keywords)
 
 
@@ -183,6 +187,7 @@ def scale_by_muon(
     reproducible: bool = DEFAULTS.reproducible,
     share_replicas: bool = DEFAULTS.share_replicas,
     param_shardings: Any = None,
+    ensemble_axes: str | Sequence[str] = (),
     ns_kernel: str | None = None,
     scan_axis: int | None = None,
     dion_fraction: float | None = DEFAULTS.dion_fraction,
@@ -201,7 +206,8 @@ def scale_by_muon(
     options = scalars.options(**_shared(keywords))
     options.variants(ns_kernel)  # Raises if they do not combine.
     router = Router.of(from_tree(rules), None, strict_rules, scan_axis=scan_axis)
-    optimizer = Optimizer(options, router, Shardings(param_shardings), None, None, ns_kernel)
+    shardings = Shardings(param_shardings, ensemble_axes)
+    optimizer = Optimizer(options, router, shardings, None, None, ns_kernel)
     return _transformation(optimizer, "scale_by_muon", keywords)
 
 

@@ -51,12 +51,13 @@ def muon(
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: float | None = None,
     param_shardings: Any = None,
+    ensemble_axes: str | tuple[str, ...] = (),
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.contrib.muon`, with each matrix orthogonalized once on a mesh, in fewer FLOPs.
 
     The arguments are the original's, except that `preconditioning="spectral"` raises and that
-    `param_shardings` is that of `muon_jax.muon`. The state is the original's too, so checkpoints
-    load in both directions.
+    `param_shardings` and `ensemble_axes` are those of `muon_jax.muon`. The state is the original's
+    too, so checkpoints load in both directions.
 
     Example:
         >>> tx = muon(0.02, weight_decay=0.1, consistent_rms=0.2)
@@ -64,7 +65,8 @@ def muon(
         >>> updates, state = tx.update(params, tx.init(params), params)
     """
     coeffs, iteration = _iteration(ns_coeffs, ns_steps, preconditioning)
-    shardings, matrices = Shardings(param_shardings), _matrices(muon_weight_dimension_numbers)
+    shardings = Shardings(param_shardings, ensemble_axes)
+    matrices = _matrices(muon_weight_dimension_numbers)
     ns_eps = eps if preconditioning == "frobenius" else _PRECONDITIONER_EPS
     engine = _Orthogonalizer(matrices, shardings, iteration, ns_eps, adaptive, consistent_rms)
     stored_dtype = None if mu_dtype is None else jax.dtypes.canonicalize_dtype(mu_dtype)
@@ -76,7 +78,8 @@ def muon(
         return MuonState(jnp.zeros((), jnp.int32), mu, jnp.asarray(coeffs))
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, MuonState]:
-        leaves = engine.leaves(grads if params is None else params, state.mu, grads)
+        weights = grads if params is None else params
+        leaves = engine.leaves(weights, state.mu, grads)
         grads = _constrain(grads, {name: leaf.layout for name, leaf in leaves.items()})
         mu = optax.tree.update_moment(grads, state.mu, beta, 1)
         count = optax.safe_increment(state.count)
@@ -87,7 +90,7 @@ def muon(
         else:
             unbiased = optax.tree.bias_correction(mu, beta, count)
         state = state._replace(count=count, mu=optax.tree.cast(mu, stored_dtype))
-        return engine.directions(unbiased, leaves), state
+        return engine.directions(unbiased, leaves, weights), state
 
     def labels(params: Any) -> Any:
         return jax.tree.map(lambda matrix: "muon" if matrix else "adam", matrices(params))
@@ -141,16 +144,17 @@ class _Orthogonalizer:
                 found[name] = Matrices(view, layouts[name])
         return found
 
-    def directions(self, momenta: Any, leaves: dict[str, Matrices]) -> Any:
-        """Returns the updates before decay and rate, each in the type of its momentum."""
-        arrays, done = tree.arrays(momenta), {}
+    def directions(self, momenta: Any, leaves: dict[str, Matrices], params: Any) -> Any:
+        """Returns the updates before decay and rate, typed as `momenta` and sharded as `params`."""
+        arrays, weights, done = tree.arrays(momenta), tree.arrays(params), {}
         wide = [arrays[name].astype(working_dtype(arrays[name].dtype.name)) for name in leaves]
         turned = [Matrices(_as_optax_turns_it(view), layout) for view, layout in leaves.values()]
         orthogonal = step.orthogonalize(wide, turned, self.eps, self.iteration, True)
         for (name, (view, layout)), u, (x, _) in zip(leaves.items(), wide, orthogonal, strict=True):
             if self.adaptive:
                 x = layout.whole_sum(u * x, tuple(range(x.ndim))) * x
-            done[name] = (self._scale(view) * x).astype(arrays[name].dtype)
+            x = (self._scale(view) * x).astype(arrays[name].dtype)
+            done[name] = layout.hand_back(x, weights[name])
         return tree.replace(momenta, done)
 
     def _scale(self, view: View) -> Any:
@@ -230,7 +234,8 @@ def _layouts(shardings: Shardings, *trees: Any) -> dict[str, Layout]:
     """Returns each parameter's layout, from trees of its arrays, the most telling first."""
     shardings.hints.observe(trees[0])
     named = [tree.arrays(arrays) for arrays in trees]
-    return {n: shardings.layout(n, [x[n] for x in named if n in x]) for n in named[0]}
+    arrays = {name: [x[name] for x in named if name in x] for name in named[0]}
+    return {n: shardings.layout(n, x, state=x[1:2]) for n, x in arrays.items()}
 
 
 def _constrain(arrays: Any, layouts: dict[str, Layout]) -> Any:

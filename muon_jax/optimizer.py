@@ -93,7 +93,8 @@ class Optimizer:
             old = {name: slots for name, slots in old.items() if name not in idle}
         state.check(old, routes, {n: x.shape for n, x in (grads | weights).items()}, self.options)
         state.check_values(opt_state, old)
-        old = jax.tree.map(state.fetched, old)
+        given = jax.tree.map(state.fetched, old)
+        old = {name: state.for_step(slots, layouts[name]) for name, slots in given.items()}
         enabled = self._hooks(routes, layouts)
         for hooks in enabled:
             hooks.begin(inputs)
@@ -112,7 +113,8 @@ class Optimizer:
                 self._warn_once(HIDDEN_SPECS)
             if route.rule != FROZEN:
                 grad = layout.constrain(jnp.asarray(grad, working_dtype(route.param.dtype)))
-                arrays = weights.get(name), grad, dict(old[name]), _rate(rates, route), count
+                param = layout.receive(weights.get(name))
+                arrays = param, grad, dict(old[name]), _rate(rates, route), count
                 shards[name] = ParamShard(route, layout, self.options, *arrays)
         later = chain_checks.check_followers(_final_updates(shards, enabled), self._warn_once)
         for name, factor in later.items():
@@ -135,10 +137,7 @@ class Optimizer:
                 (steps, new, figures, count),
             )
             skipped = jnp.where(skip, optax.safe_increment(skipped), skipped)
-        new = {
-            name: {slot: state.at_rest(slot, x, self.options) for slot, x in slots.items()}
-            for name, slots in new.items()
-        }
+        new = {n: state.after_step(x, given[n], layouts[n], self.options) for n, x in new.items()}
 
         typed = {
             name: _as_update(steps.get(name), grad, weights.get(name, grad), layouts[name])
@@ -194,11 +193,12 @@ def _final_updates(shards: Mapping[str, ParamShard], enabled: Sequence[Hooks]) -
 
 
 def _as_update(change: Any, grad: jax.Array, param: jax.Array, layout: Layout) -> jax.Array:
-    """Gives a change the type that Optax's wrappers expect. A frozen parameter has None."""
+    """Gives a change the type and sharding that Optax expects. A frozen parameter has None."""
     if change is None:
         is_float0 = param.dtype == jax.dtypes.float0
         return param if is_float0 else layout.zeros_like(param)
-    return layout.constrain(change.astype(max(grad.dtype, param.dtype, key=lambda t: t.itemsize)))
+    change = change.astype(max(grad.dtype, param.dtype, key=lambda t: t.itemsize))
+    return layout.hand_back(layout.constrain(change), param)
 
 
 def _any_nonfinite(shards: Iterable[ParamShard]) -> jax.Array:

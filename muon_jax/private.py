@@ -68,6 +68,12 @@ def is_in_pmap() -> bool:
     return any(frame.f_globals.get("__name__") == "jax._src.pmap" for frame in _callers())
 
 
+def is_in_multi_steps() -> bool:
+    """Says whether `optax.MultiSteps` has led to this call."""
+    methods = optax.MultiSteps.init.__code__, optax.MultiSteps.update.__code__
+    return any(frame.f_code in methods for frame in _callers())
+
+
 def _callers() -> Iterator[FrameType]:
     frame: Any = sys._getframe(1)
     while frame := frame.f_back:

@@ -13,6 +13,7 @@ from muon_core.errors import compare_state, state_misfit
 from muon_core.options import Options
 from muon_core.routing import ADAMW, MUON, Route
 from muon_core.variants import NEURON_SLOTS
+from muon_jax import private
 from muon_jax.params import tree
 from muon_jax.params.layout import Layout, explicit_axes
 
@@ -87,6 +88,7 @@ def create(
     params: Any, routes: Mapping[str, Route], layouts: Mapping[str, Layout], options: Options
 ) -> State:
     """Returns the state before the first step."""
+    _check_offload(options)
     added = [slot for v in options.variants() for slot in (*v.slots, *v.neuron_slots)]
     made: dict[str, Slots] = {slot: {} for slot in (*_FIELDS, *added)}
     for name, param in tree.arrays(params).items():
@@ -137,6 +139,16 @@ def after_step(slots: Slots, given: Slots, layout: Layout, options: Options) -> 
 
 def _layout_of(slot: str, x: jax.Array, layout: Layout) -> Layout:
     return layout.replicated(x.ndim) if slot in NEURON_SLOTS else layout
+
+
+def _check_offload(options: Options) -> None:
+    if options.offload_state and private.is_in_multi_steps():
+        raise ValueError(
+            "offload_state does not work inside optax.MultiSteps, which would pass over the whole "
+            "state in host memory in every micro-step. Turn it off, or accumulate k gradients with "
+            "optax.chain(optax.apply_every(k), optax.scale(1 / k), "
+            "optax.conditionally_transform(muon(...), lambda step: step % k == k - 1))."
+        )
 
 
 def fetched(x: jax.Array) -> jax.Array:
@@ -190,6 +202,7 @@ def check(
     options: Options,
 ) -> None:
     """Raises unless `slots` is what `create` makes for parameters that look like `shapes` here."""
+    _check_offload(options)
     problems = [f"{name!r} is in the state only" for name in slots if name not in routes]
     for name, route in routes.items():
         if route.param.trainable:

@@ -22,7 +22,7 @@ ROUNDED_LIMIT = 2e-2
 # The keywords that change only the rounding, or where the work is done. The oracle has no use for
 # these, and must have every other one.
 _NOT_MATHEMATICAL = {
-    *("dtype", "jit", "x64"),
+    *("dtype", "jit", "x64", "ensemble_axes"),
     *("ns_dtype", "ns_method", "ns_kernel", "master_weights", "reproducible", "offload_state"),
     *("share_replicas", "param_shardings", "process_group", "bucket_bytes", "capturable"),
 }

@@ -53,6 +53,7 @@ def test_the_twins_take_the_same_keywords_with_the_same_defaults():
         "learning_rate",
         "adam_learning_rate",
         "param_shardings",
+        "ensemble_axes",
         "scan_axis",
     }
     assert in_torch.keys() - in_jax.keys() == {

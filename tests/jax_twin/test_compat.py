@@ -52,12 +52,13 @@ def assert_same_path(start, ours, theirs, tolerance=1e-4):
         assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b - x), name
 
 
-def test_the_signature_is_the_originals_plus_param_shardings():
+def test_the_signature_is_the_originals_plus_those_for_meshes():
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
         for f in (compat.muon, optax.contrib.muon)
     )
-    assert ours == [*theirs, ("param_shardings", inspect.Parameter.KEYWORD_ONLY, None)]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    assert ours == [*theirs, ("param_shardings", keyword, None), ("ensemble_axes", keyword, ())]
 
 
 CASES = {
