@@ -36,6 +36,11 @@ def bad_value(name: str, value: Any, wanted: str) -> ValueError:
     return ValueError(f"{name}={value!r} is not valid. Use {wanted}.")
 
 
+def bad_schedule(name: str, value: Any) -> ValueError:
+    """Returns the error for a schedule that gave something other than a number."""
+    return ValueError(f"The schedule of {name} returned {value!r}. Make it return one real number.")
+
+
 def check_choice(name: str, value: Any, choices: Iterable[str | None]) -> None:
     """Raises unless `value` is one of `choices`."""
     choices = tuple(choices)

@@ -15,6 +15,9 @@ from muon_core.errors import HALF_DTYPES as HALF_DTYPES
 from muon_core.tuning import Tiles
 from muon_core.variants import Variant, enabled
 
+# A number, or a function that gives it from the number of steps taken.
+Scheduled = float | Callable[[Any], Any]
+
 # The ranges of numbers: a test, and the words for it.
 _Range = tuple[Callable[[float], bool], str]
 _DECAY_RATE: _Range = lambda x: 0 <= x < 1, "a number from 0 up to, but not including, 1"
@@ -117,9 +120,17 @@ class Options:
     stochastic_rounding: bool | None = None
     offload_state: bool = False
     diagnostics: bool = False
+    # Not 0.0, which `optax.inject_hyperparams` would add to its state and to the program.
+    adam_eps_root: Any = field(default=None, metadata={"range": _NOT_NEGATIVE})
 
     def __post_init__(self) -> None:
-        cleaned: dict[str, Any] = {n: check_number(n, getattr(self, n)) for n in NUMBERS}
+        cleaned: dict[str, Any] = {
+            name: check_number(name, getattr(self, name))
+            for name in NUMBERS
+            if name != "adam_eps_root" or self.adam_eps_root is not None
+        }
+        if type(root := cleaned.get("adam_eps_root")) is float:
+            cleaned["adam_eps_root"] = root or None
         cleaned["ns_coefficients"] = coefficients.plain(self.ns_coefficients)
         cleaned["scaling"] = scalings.plain(self.scaling)
         for name, choices in _DTYPES.items():

@@ -20,8 +20,10 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 
 
 def plain(scaling: Any) -> Scaling:
-    """Validates the keyword."""
+    """Validates the keyword. A number that is being traced has no value to check."""
     if callable(scaling) or (isinstance(scaling, str) and scaling in SCALINGS):
+        return scaling
+    if is_traced(scaling) and scaling.size == 1:
         return scaling
     if _is_positive(scaling):
         return float(scaling)
@@ -43,6 +45,11 @@ def scale(scaling: Scaling, fan_out: int, fan_in: int) -> float:
         wanted = "a function that returns a Python number above 0"
         raise bad_value(f"scaling(fan_in={fan_in}, fan_out={fan_out})", value, wanted)
     return float(value)
+
+
+def is_traced(x: Any) -> bool:
+    """Says whether it is one of JAX's tracers."""
+    return any(kind.__name__ == "Tracer" for kind in type(x).__mro__)
 
 
 def _parameters(function: Any) -> set[str]:

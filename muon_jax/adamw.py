@@ -23,7 +23,10 @@ def direction(shard: ParamShard) -> jax.Array:
             options.adam_dtype or grad.dtype
         )
     step = shard.step.astype(grad.dtype)
-    root = jnp.sqrt(nu / _weight_so_far(b2, step)) + like(options.adam_eps, grad)
+    square = nu / _weight_so_far(b2, step)
+    if options.adam_eps_root is not None:
+        square += like(options.adam_eps_root, grad)
+    root = jnp.sqrt(square) + like(options.adam_eps, grad)
     return mu / _weight_so_far(b1, step) / root
 
 

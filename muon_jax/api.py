@@ -11,7 +11,7 @@ import optax
 from muon_core.coefficients import Coefficients
 from muon_core.errors import bad_value, check_matrices, explains_unknown_options
 from muon_core.matrix import Matrix, View
-from muon_core.options import DEFAULTS, OPTION_NAMES, working_dtype
+from muon_core.options import DEFAULTS, OPTION_NAMES, Scheduled, working_dtype
 from muon_core.qk_clip import QKClip
 from muon_core.routing import ADAMW, MUON, Router, Rules
 from muon_core.routing.explain import Entry, Explanation
@@ -29,28 +29,28 @@ from muon_jax.params.shardings import Shardings
 def muon(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    momentum: float = DEFAULTS.momentum,
+    momentum: Scheduled = DEFAULTS.momentum,
     nesterov: bool = DEFAULTS.nesterov,
-    weight_decay: float = DEFAULTS.weight_decay,
+    weight_decay: Scheduled = DEFAULTS.weight_decay,
     scaling: Scaling = DEFAULTS.scaling,
     ns_coefficients: Coefficients = DEFAULTS.ns_coefficients,
     ns_steps: int | None = DEFAULTS.ns_steps,
-    eps: float = DEFAULTS.eps,
+    eps: Scheduled = DEFAULTS.eps,
     ns_dtype: Any = DEFAULTS.ns_dtype,
     ns_method: str = DEFAULTS.ns_method,
     momentum_dtype: Any = DEFAULTS.momentum_dtype,
     adam_learning_rate: optax.ScalarOrSchedule | None = None,
-    adam_b1: float = DEFAULTS.adam_b1,
-    adam_b2: float = DEFAULTS.adam_b2,
-    adam_eps: float = DEFAULTS.adam_eps,
-    adam_weight_decay: float = DEFAULTS.adam_weight_decay,
+    adam_b1: Scheduled = DEFAULTS.adam_b1,
+    adam_b2: Scheduled = DEFAULTS.adam_b2,
+    adam_eps: Scheduled = DEFAULTS.adam_eps,
+    adam_weight_decay: Scheduled = DEFAULTS.adam_weight_decay,
     no_decay: Iterable[str] | None = None,
     rules: Rules | None = None,
     strict_rules: bool = True,
     preconditioning: str = DEFAULTS.preconditioning,
     normuon: bool = DEFAULTS.normuon,
-    normuon_b2: float = DEFAULTS.normuon_b2,
-    normuon_eps: float = DEFAULTS.normuon_eps,
+    normuon_b2: Scheduled = DEFAULTS.normuon_b2,
+    normuon_eps: Scheduled = DEFAULTS.normuon_eps,
     cautious_weight_decay: bool = DEFAULTS.cautious_weight_decay,
     qk_clip: QKClip | None = None,
     master_weights: bool = DEFAULTS.master_weights,
@@ -60,8 +60,8 @@ def muon(
     param_shardings: Any = None,
     ensemble_axes: str | Sequence[str] = (),
     ns_kernel: str | None = None,
-    lr_scale: Mapping[str, float] | None = None,
-    weight_decay_scale: Mapping[str, float] | None = None,
+    lr_scale: Mapping[str, Any] | None = None,
+    weight_decay_scale: Mapping[str, Any] | None = None,
     scan_axis: int | None = None,
     dion_fraction: float | None = DEFAULTS.dion_fraction,
     hyperball: bool = DEFAULTS.hyperball,
@@ -70,6 +70,7 @@ def muon(
     stochastic_rounding: bool | None = DEFAULTS.stochastic_rounding,
     offload_state: bool = DEFAULTS.offload_state,
     diagnostics: bool = DEFAULTS.diagnostics,
+    adam_eps_root: Scheduled | None = DEFAULTS.adam_eps_root,
 ) -> optax.GradientTransformationExtraArgs:
     """Muon for the hidden matrices of a model, and AdamW for its other parameters.
 
@@ -84,6 +85,9 @@ def muon(
     without a mesh. With `master_weights`, `hyperball` or `qk_clip` it must come last in its chain,
     since it has to know the weights that result. With half-precision weights only factors and
     schedules may follow it. Any other chain raises. docs/options.md describes each keyword in full.
+
+    The momentum, both weight decays, and every other decay or epsilon may be a schedule: a function
+    of the number of steps taken.
 
     Args:
         learning_rate: A number or a schedule.
@@ -126,8 +130,9 @@ def muon(
             models, as in a sweep.
         ns_kernel: "plain", "triton", or "auto" for Triton wherever it passes a check. None is
             "auto". Only a GPU uses Triton.
-        lr_scale: Globs over names, each with a factor for the learning rate.
-        weight_decay_scale: Globs over names, each with a factor for the weight decay.
+        lr_scale: Globs over names, each with a factor for the learning rate, or an array that has
+            one for each scanned layer.
+        weight_decay_scale: The same for the weight decay.
         scan_axis: The axis that holds scanned layers, for a model that does not show it.
         dion_fraction: The share of each matrix's rows or columns to orthogonalize in a step
             (Dion2, or Dion3 with `normuon`); None is plain Muon.
@@ -138,6 +143,7 @@ def muon(
             steps count; None is yes, unless they have master copies.
         offload_state: Whether the state lives in pinned host memory.
         diagnostics: Whether to measure each step, for `diagnostics`.
+        adam_eps_root: What AdamW adds to its second moment under the root; None is 0.
 
     Returns:
         A transformation whose state is a `MuonState`.
@@ -156,25 +162,24 @@ def muon(
     rates = dict.fromkeys((MUON, ADAMW), scalars.rate("learning_rate", learning_rate))
     if adam_learning_rate is not None:
         rates[ADAMW] = scalars.rate("adam_learning_rate", adam_learning_rate)
-    scalars.check_untraced("lr_scale", lr_scale)
-    scalars.check_untraced("weight_decay_scale", weight_decay_scale)
+    rate_factors, decay_factors = map(scalars.factors, (lr_scale, weight_decay_scale))
     router = Router.of(
-        from_tree(rules), no_decay, strict_rules, lr_scale, weight_decay_scale, scan_axis
+        from_tree(rules), no_decay, strict_rules, rate_factors, decay_factors, scan_axis
     )
-    shardings = Shardings(param_shardings, ensemble_axes)
-    optimizer = Optimizer(options, router, shardings, rates, qk_clip, ns_kernel)
+    shardings, schedules = Shardings(param_shardings, ensemble_axes), scalars.schedules(keywords)
+    optimizer = Optimizer(options, router, shardings, rates, qk_clip, ns_kernel, schedules)
     return _transformation(optimizer, "muon", keywords)
 
 
 @explains_unknown_options
 def scale_by_muon(
     *,
-    momentum: float = DEFAULTS.momentum,
+    momentum: Scheduled = DEFAULTS.momentum,
     nesterov: bool = DEFAULTS.nesterov,
     scaling: Scaling = DEFAULTS.scaling,
     ns_coefficients: Coefficients = DEFAULTS.ns_coefficients,
     ns_steps: int | None = DEFAULTS.ns_steps,
-    eps: float = DEFAULTS.eps,
+    eps: Scheduled = DEFAULTS.eps,
     ns_dtype: Any = DEFAULTS.ns_dtype,
     ns_method: str = DEFAULTS.ns_method,
     momentum_dtype: Any = DEFAULTS.momentum_dtype,
@@ -182,8 +187,8 @@ def scale_by_muon(
     strict_rules: bool = True,
     preconditioning: str = DEFAULTS.preconditioning,
     normuon: bool = DEFAULTS.normuon,
-    normuon_b2: float = DEFAULTS.normuon_b2,
-    normuon_eps: float = DEFAULTS.normuon_eps,
+    normuon_b2: Scheduled = DEFAULTS.normuon_b2,
+    normuon_eps: Scheduled = DEFAULTS.normuon_eps,
     reproducible: bool = DEFAULTS.reproducible,
     share_replicas: bool = DEFAULTS.share_replicas,
     param_shardings: Any = None,
@@ -206,8 +211,8 @@ def scale_by_muon(
     options = scalars.options(**_shared(keywords))
     options.variants(ns_kernel)  # Raises if they do not combine.
     router = Router.of(from_tree(rules), None, strict_rules, scan_axis=scan_axis)
-    shardings = Shardings(param_shardings, ensemble_axes)
-    optimizer = Optimizer(options, router, shardings, None, None, ns_kernel)
+    shardings, schedules = Shardings(param_shardings, ensemble_axes), scalars.schedules(keywords)
+    optimizer = Optimizer(options, router, shardings, None, None, ns_kernel, schedules)
     return _transformation(optimizer, "scale_by_muon", keywords)
 
 
@@ -230,6 +235,8 @@ def orthogonalize(
     your own `shard_map`, each device's block counts as a whole matrix.
     """
     options = scalars.options(**_shared(locals()))
+    if callable(eps):
+        raise bad_value("eps", eps, "a number, since there are no steps to count")
     if x is None or isinstance(x, Mapping):
         raise bad_value("x", type(x), "one array; for a tree, map orthogonalize over it")
     x = x if tree.is_sparse(x) else jnp.asarray(x)
@@ -262,7 +269,7 @@ def explain(
     optimizer, params = made.__self__, _trainable(params)
     routes, layouts = optimizer.resolve(params)
     optimizer.check_globs(params, routes)
-    chosen, entries = optimizer.options, []
+    chosen, entries = scalars.options_at(optimizer.options, optimizer.schedules, jnp.int32(0)), []
     for name, route in routes.items():
         rate = optimizer.rates.get(route.rule)
         decay = chosen.weight_decay if route.rule == MUON else chosen.adam_weight_decay

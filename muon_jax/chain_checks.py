@@ -10,6 +10,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from muon_jax import private
 from muon_jax.params import tree
@@ -20,6 +21,11 @@ _COPIES = ("convert_element_type", "copy", "reshard", "sharding_constraint", "st
 # The one keyword whose update may be multiplied later, since the rounding can allow for that.
 _ROUNDING = "stochastic_rounding"
 _NO_ROUNDING = f"Or pass {_ROUNDING}=False, which loses steps too small for half precision."
+
+_UNREADABLE = (
+    "{} needs muon's update to reach the weights as it is, and muon cannot check that in a chain "
+    "of Optax {}. Make sure that muon is last in its chain, or upgrade muon-twins."
+)
 
 # Set while the rest of a chain is traced. A `muon` in it makes its own checks when it really runs.
 _PROBING = contextvars.ContextVar("probing", default=False)
@@ -51,7 +57,9 @@ def check_followers(needs: Mapping[str, str], warn: Callable[[str], None]) -> di
     if not needs or _PROBING.get():
         return factors
     for chain in private.running_chains():
-        if not chain.after:
+        if chain is None:
+            warn(_UNREADABLE.format(next(iter(needs.values())), optax.__version__))
+        if chain is None or not chain.after:
             continue
         arrays = tree.arrays(chain.updates)
         # A wrapper between the chain and us may have renamed the parameters.
@@ -108,15 +116,17 @@ def check_unused_maxima(max_logits: Any, model: Any, warn: Callable[[str], None]
     unclaimed = {x for x in layers - _modules(masked) if masked.isdisjoint({x, *_modules([x])})}
     if not unclaimed:
         return
-    is_shared = any(
-        private.takes_inputs(update)
-        for chain in private.running_chains()
-        for update in (*chain.before, *(update for update, _ in chain.after))
-    )
+    is_shared = any(map(_may_share_inputs, private.running_chains()))
     message = "update got max_logits, but qk_clip is None. Pass qk_clip to muon"
     if is_named and not is_shared and unclaimed & _modules(tree.arrays(model)):
         raise ValueError(f"{message}, or leave max_logits out.")
     warn(f"{message}, unless another transformation uses them: this one clips nothing.")
+
+
+def _may_share_inputs(chain: private.Chain | None) -> bool:
+    if chain is None:
+        return True
+    return any(map(private.takes_inputs, (*chain.before, *(update for update, _ in chain.after))))
 
 
 def _modules(names: Collection[str]) -> set[str]:

@@ -20,7 +20,7 @@ from muon_core.interop.file import Path, Reader, Writer
 from muon_core.interop.name_map import Names
 from muon_core.interop.record import JAX, WEIGHT, Record, Run
 from muon_core.interop.transfer import Transfer
-from muon_core.options import DEFAULTS, OPTION_NAMES, Options
+from muon_core.options import OPTION_NAMES, Options
 from muon_core.routing import FROZEN, MUON, Router
 from muon_jax import chain, scalars, state
 from muon_jax.api import muon
@@ -139,14 +139,14 @@ def _holdings(params: Any, opt_state: Any, keywords: Any) -> dict[str, _Held]:
     optimizer.check_globs(params, routes)
     routes = {name: routes[name] for name in weights}
     state.check(slots, routes, {name: r.param.shape for name, r in routes.items()}, options)
-    held = {}
+    held, scheduled = {}, dict(scalars.schedules(keywords))
     for name, weight in weights.items():
         route = routes[name] if name in slots else dataclasses.replace(routes[name], rule=FROZEN)
         arrays = {WEIGHT: weight, **slots.get(name, {})}
         tensors = {slot: (x.shape, x.dtype.name) for slot, x in arrays.items()}
         keyword = "weight_decay" if route.rule == MUON else "adam_weight_decay"
-        decay = keywords.get(keyword, getattr(DEFAULTS, keyword))
-        record = Record.of(route, router, options, step=0, decays=callable(decay) or bool(decay))
+        decays = keyword in scheduled or bool(getattr(options, keyword))
+        record = Record.of(route, router, options, 0, decays, scheduled)
         held[name] = _Held(dataclasses.replace(record, tensors=tensors, idle=False), arrays)
     if lost := chain.left_behind(opt_state):
         message = f"The file holds only Muon's state and the step. It leaves out {'; '.join(lost)}."
@@ -160,9 +160,7 @@ def _read_options(keywords: Any) -> tuple[Options, Router]:
     known = inspect.signature(muon).parameters
     for name in keywords.keys() - known.keys():
         raise TypeError(unknown_option(name, keywords[name], known))
-    # The weight decays may be schedules.
-    shared = set(OPTION_NAMES) - {"weight_decay", "adam_weight_decay"}
-    options = scalars.options(**{name: x for name, x in keywords.items() if name in shared})
+    options = scalars.options(**{name: x for name, x in keywords.items() if name in OPTION_NAMES})
     rules, strict = from_tree(keywords.get("rules")), keywords.get("strict_rules", True)
     further = {name: keywords.get(name) for name in ("lr_scale", "weight_decay_scale", "scan_axis")}
     return options, Router.of(rules, keywords.get("no_decay"), strict, **further)

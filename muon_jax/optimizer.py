@@ -38,6 +38,7 @@ class Optimizer:
             which returns directions.
         clip: The attention layers to clip.
         ns_kernel: The keyword of that name.
+        schedules: The keywords that follow a schedule, in place of their values in `options`.
         made_by: A function and its arguments, which make it again.
     """
 
@@ -47,6 +48,7 @@ class Optimizer:
     rates: Mapping[str, Any] | None
     clip: QKClip | None = None
     ns_kernel: str | None = None
+    schedules: scalars.Schedules = ()
     made_by: tuple[Any, Any] | None = None
     _warned: set[str] = dataclasses.field(default_factory=set)
 
@@ -78,7 +80,7 @@ class Optimizer:
         if warning := warning_for(routes.values()):
             self._warn_once(warning)
         created = state.create(params, routes, layouts, self.options)
-        for hooks in self._hooks(routes, layouts):
+        for hooks in self._hooks(routes, layouts, {}):
             hooks.inspect(tree.arrays(params))
         return created
 
@@ -95,13 +97,14 @@ class Optimizer:
         state.check_values(opt_state, old)
         given = jax.tree.map(state.fetched, old)
         old = {name: state.for_step(slots, layouts[name]) for name, slots in given.items()}
-        enabled = self._hooks(routes, layouts)
+        options = scalars.options_at(self.options, self.schedules, opt_state.count)
+        rates = self._rates(routes, layouts, opt_state.count)
+        enabled = self._hooks(routes, layouts, rates)
         for hooks in enabled:
             hooks.begin(inputs)
         if self.clip is None:
             chain_checks.check_unused_maxima(inputs.get("max_logits"), updates, self._warn_once)
 
-        rates = {k: scalars.rate_at(r, opt_state.count) for k, r in (self.rates or {}).items()}
         shards, count = {}, optax.safe_increment(opt_state.count)
         for name, grad in grads.items():
             route, layout = routes[name], layouts[name]
@@ -113,15 +116,15 @@ class Optimizer:
                 self._warn_once(HIDDEN_SPECS)
             if route.rule != FROZEN:
                 grad = layout.constrain(jnp.asarray(grad, working_dtype(route.param.dtype)))
-                param = layout.receive(weights.get(name))
-                arrays = param, grad, dict(old[name]), _rate(rates, route), count
-                shards[name] = ParamShard(route, layout, self.options, *arrays)
+                rate = None if rates[name] is None else layout.local(rates[name])
+                arrays = layout.receive(weights.get(name)), grad, dict(old[name]), rate, count
+                shards[name] = ParamShard(route, layout, options, *arrays)
         later = chain_checks.check_followers(_final_updates(shards, enabled), self._warn_once)
         for name, factor in later.items():
             shards[name].later_factor = factor
         matrices = ((x.view, x.grad.dtype.name) for x in shards.values() if x.route.rule == MUON)
         iteration = first_use.iteration(self.options, self.ns_kernel, matrices)
-        steps = step.run(shards, self.options, iteration, enabled, count)
+        steps = step.run(shards, options, iteration, enabled, count)
         new = {name: shard.state for name, shard in shards.items()}
 
         figures = {name: shard.figures for name, shard in shards.items() if shard.figures}
@@ -167,19 +170,27 @@ class Optimizer:
                     "length on that axis. Name the axis that holds the layers, or leave it out."
                 )
 
-    def _hooks(self, routes: Mapping[str, Route], layouts: Mapping[str, Layout]) -> list[Hooks]:
-        model = Context(routes, layouts, self.clip)
+    def _rates(
+        self, routes: Mapping[str, Route], layouts: Mapping[str, Layout], count: jax.Array
+    ) -> dict[str, Any]:
+        """Returns each parameter's learning rate after `count` steps, or None if it has none."""
+        given = (self.rates or {}).items()
+        now = {rule: scalars.value_at("a learning rate", x, count) for rule, x in given}
+        return {
+            name: scalars.scaled(now.get(route.rule), route.lr_scale, self.options, layouts[name])
+            for name, route in routes.items()
+        }
+
+    def _hooks(
+        self, routes: Mapping[str, Route], layouts: Mapping[str, Layout], rates: Mapping[str, Any]
+    ) -> list[Hooks]:
+        model = Context(routes, layouts, self.clip, rates)
         return variants.load(self.options.variants(qk_clip=self.clip), model)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
-
-
-def _rate(rates: Mapping[str, Any], route: Route) -> Any:
-    rate = rates.get(route.rule)
-    return rate if rate is None or route.lr_scale == 1 else rate * route.lr_scale
 
 
 def _final_updates(shards: Mapping[str, ParamShard], enabled: Sequence[Hooks]) -> dict[str, str]:

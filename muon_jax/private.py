@@ -1,7 +1,7 @@
 """What we read of JAX and Optax that they do not publish. Tests pin each name."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -10,11 +10,16 @@ from jax._src import core
 
 UpdateFn = Callable[..., tuple[Any, Any]]
 
+
+def _code(update: UpdateFn) -> Any:
+    return getattr(update, "__code__", NotImplemented)
+
+
 # The code of the two functions that run a chain.
-_CHAIN = optax.chain(optax.identity()).update.__code__  # type: ignore[attr-defined]
-_NAMED_CHAIN = optax.named_chain().update.__code__  # type: ignore[attr-defined]
+_CHAIN = _code(optax.chain(optax.identity()).update)
+_NAMED_CHAIN = _code(optax.named_chain().update)
 # The code of the wrapper in which a chain puts a member that takes no extra arguments.
-_DROPS_INPUTS = optax.with_extra_args_support(optax.identity()).update.__code__  # type: ignore[attr-defined]
+_DROPS_INPUTS = _code(optax.with_extra_args_support(optax.identity()).update)
 
 
 class Chain(NamedTuple):
@@ -35,22 +40,15 @@ class Chain(NamedTuple):
     inputs: dict[str, Any]
 
 
-def running_chains() -> Iterator[Chain]:
+def running_chains() -> Iterator[Chain | None]:
     """Yields the chains that led to this call, the innermost first.
 
-    Optax tells a member nothing about its chain, so this reads the chain's own frame.
+    Optax tells a member nothing about its chain, so this reads the chain's own frame. It yields
+    None for one whose locals are not those that we know.
     """
     for frame in _callers():
-        if frame.f_code is not _CHAIN and frame.f_code is not _NAMED_CHAIN:
-            continue
-        seen = frame.f_locals
-        if frame.f_code is _CHAIN:
-            members = [*zip(seen["update_fns"], seen["state"], strict=True)]
-        else:
-            members = [(tx.update, seen["state"][name]) for name, tx in seen["transforms"]]
-        done = len(seen["new_state"])
-        before, after = [update for update, _ in members[:done]], members[done + 1 :]
-        yield Chain(before, after, seen["updates"], seen["params"], seen["extra_args"])
+        if frame.f_code is _CHAIN or frame.f_code is _NAMED_CHAIN:
+            yield _read_chain(frame.f_locals, is_named=frame.f_code is _NAMED_CHAIN)
 
 
 def takes_inputs(update: UpdateFn) -> bool:
@@ -72,6 +70,19 @@ def is_in_multi_steps() -> bool:
     """Says whether `optax.MultiSteps` has led to this call."""
     methods = optax.MultiSteps.init.__code__, optax.MultiSteps.update.__code__
     return any(frame.f_code in methods for frame in _callers())
+
+
+def _read_chain(seen: Mapping[str, Any], is_named: bool) -> Chain | None:
+    try:
+        if is_named:
+            members = [(tx.update, seen["state"][name]) for name, tx in seen["transforms"]]
+        else:
+            members = [*zip(seen["update_fns"], seen["state"], strict=True)]
+        done = len(seen["new_state"])
+        before, after = [update for update, _ in members[:done]], members[done + 1 :]
+        return Chain(before, after, seen["updates"], seen["params"], seen["extra_args"])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
 
 
 def _callers() -> Iterator[FrameType]:

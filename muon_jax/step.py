@@ -9,6 +9,7 @@ on the shards   variants: sums -> one small reduce -> variants: after -> apply
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,8 @@ import jax.numpy as jnp
 from muon_core.backends import PLAIN
 from muon_core.options import Iteration, Options
 from muon_core.routing import MUON
-from muon_jax import adamw, backends, variants
+from muon_core.scalings import is_traced
+from muon_jax import adamw, backends, scalars, variants
 from muon_jax.backends.newton_schulz import orthogonalize_slabs
 from muon_jax.distributed import exchange
 from muon_jax.distributed.transit import Transit
@@ -50,14 +52,27 @@ def run(
 
     updates = {}
     for (name, shard), (x, deviation) in zip(muon.items(), done, strict=True):
-        scale = shard.local(jnp.asarray(shard.view.scale(options.scaling), x.dtype))
-        update = Update(x, scale, shard.decay, deviation=deviation)
+        update = Update(x, _scale(shard, x), _decay(shard), deviation=deviation)
         updates[name] = _update(backend, acting[name], shard, update)
     for name, shard in shards.items():
         if name not in muon:
-            update = Update(adamw.direction(shard), 1.0, shard.decay)
+            update = Update(adamw.direction(shard), 1.0, _decay(shard))
             updates[name] = _update(backends.of(PLAIN), acting[name], shard, update)
     return updates
+
+
+def _scale(shard: ParamShard, x: jax.Array) -> jax.Array:
+    if is_traced(scaling := shard.options.scaling):  # The scale is proportional to a number.
+        return scalars.like(scaling, x) * shard.local(jnp.asarray(shard.view.scale(1.0), x.dtype))
+    return shard.local(jnp.asarray(shard.view.scale(scaling), x.dtype))
+
+
+def _decay(shard: ParamShard) -> Any:
+    route, options = shard.route, shard.options
+    if not route.decay:
+        return 0.0
+    decay = options.weight_decay if route.rule == MUON else options.adam_weight_decay
+    return shard.local(scalars.scaled(decay, route.decay_scale, options, shard.layout))
 
 
 def _advance(backend: backends.Plain, acting: Sequence[Hooks], shard: ParamShard) -> jax.Array:

@@ -1,4 +1,4 @@
-"""AdamW in one pass, for what torch's fused kernel lacks: other types, masters and variants.
+"""AdamW in one pass, for what torch's fused kernel lacks: other types, masters and options.
 
 One launch covers up to `MOST_PIECES` contiguous pieces of any sizes. Its table begins with the
 first program of each, and then has a row for each piece:
@@ -33,6 +33,7 @@ def adamw(
     shares: tl.tuple,
     log_decays: tl.tuple,
     eps: tl.tensor,
+    eps_root: tl.tensor,
     rate_at: tl.tensor,
     rate: tl.tensor,
     decay: tl.tensor,
@@ -75,7 +76,10 @@ def adamw(
         master_at = tables.pointer(addresses, table + 13, tl.float32, aligned) + at
         w = arithmetic.current(w, tl.load(master_at, inside, 0.0), weight_type)
 
-    root = tl.sqrt_rn(nu) / tl.sqrt_rn(_weight_so_far(log_decays[1], step)) + eps
+    if eps_root is None:
+        root = tl.sqrt_rn(nu) / tl.sqrt_rn(_weight_so_far(log_decays[1], step)) + eps
+    else:
+        root = tl.sqrt_rn(nu / _weight_so_far(log_decays[1], step) + eps_root) + eps
     if rate_at is not None:
         rate = tl.load(rate_at).to(tl.float32)
     x = mu / _weight_so_far(log_decays[0], step) / root

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,6 +73,11 @@ class Check:
         """Whether the twins have to agree bit for bit."""
         return self.options.get("reproducible", False)
 
+    @property
+    def is_layered(self) -> bool:
+        """Whether it needs stacks of three layers."""
+        return "stack" in self.options.get("lr_scale", ())
+
     def errors(self, drivers: Sequence[Any], size: int, steps: int) -> dict[tuple[str, str], float]:
         """Returns the worst relative error of an update, for each pair of implementations."""
         shapes: dict[str, tuple[int, ...]] = {
@@ -86,6 +91,10 @@ class Check:
         if "qk_clip" in self.options:
             shapes |= {"attn.q.weight": (size, size), "attn.k.weight": (size, size)}
         rules = {"fused": Rule(split=2)}
+        if self.is_layered:
+            shapes["stack"], rules["stack"] = (3, size, size), Rule(inputs=2, outputs=1)
+        if self.is_layered and not self.exact:
+            shapes["gains"], rules["gains"] = (3, size), Rule("adamw")
         problem = Problem.random(shapes, rules, kind=self.gradients, steps=steps)
         options = {
             "learning_rate": np.linspace(0.1, 0.05, steps, dtype=np.float32),
@@ -141,6 +150,20 @@ def _clipped_updates(
     }
 
 
+class Linear(NamedTuple):
+    """A schedule that both twins evaluate to the same bits, if its numbers have few of them."""
+
+    start: float
+    slope: float
+
+    def __call__(self, step: Any) -> Any:
+        """Returns the value after that many steps. It stays level from the eighth on."""
+        return self.start + self.slope * (step - (step - 8) * (step > 8))
+
+
+_SCHEDULES = {"momentum": Linear(0.75, 2**-6), "weight_decay": Linear(0.5, -(2**-5))}
+_LAYERED = {"stack": [0.3, 1.0, 1.7], "gains": [[0.3], [1.0], [1.7]]}
+
 CHECKS = [
     Check({}),
     Check({}, "real", ILL_CONDITIONED_LIMIT),
@@ -152,6 +175,10 @@ CHECKS = [
     Check({"ns_method": "gram"}),
     Check({"nesterov": False, "scaling": "spectral"}),
     Check({"scaling": 0.3, "lr_scale": {"*": 0.5}, "weight_decay_scale": {"*": 2.0}}),
+    Check(_SCHEDULES),
+    Check({"adam_b2": Linear(0.75, 2**-6), "adam_weight_decay": Linear(0.5, -(2**-5))}),
+    Check({"lr_scale": _LAYERED}),
+    Check({"adam_eps_root": 0.25}),
     Check({"normuon": True}),
     Check({"preconditioning": "aol"}),
     Check({"preconditioning": "schatten"}),
@@ -176,4 +203,5 @@ CHECKS = [
     # In float32, an entry within rounding of zero may fall on either side of the mask.
     Check({"dtype": "float64", "cautious_weight_decay": True}, limit=FLOAT64_LIMIT),
     Check({"reproducible": True}, "real", REPRODUCIBLE_LIMIT),
+    Check({"reproducible": True, "lr_scale": {"stack": _LAYERED["stack"]}, **_SCHEDULES}),
 ]

@@ -75,7 +75,7 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 
 def rate_at(rate: Any, step: int) -> float:
-    """Returns the learning rate of a step, counted from 0."""
+    """Returns the learning rate, or another such number, of a step, counted from 0."""
     if callable(rate):
         return float(rate(step))
     return float(rate[step] if np.ndim(rate) else rate)
@@ -131,8 +131,9 @@ def _rms(x: Any) -> float:
     return math.sqrt(np.mean(np.square(x)))
 
 
-def _factor(factors: Mapping[str, float], name: str) -> float:
-    return next((x for glob, x in factors.items() if fnmatch.fnmatchcase(name, glob)), 1.0)
+def _factor(factors: Mapping[str, Any], name: str, rank: int) -> np.ndarray:
+    x = as_float64(next((x for glob, x in factors.items() if fnmatch.fnmatchcase(name, glob)), 1))
+    return x.reshape(x.shape + (1,) * (rank - x.ndim))
 
 
 def _positions(shape: tuple[int, ...], *groups: Axes) -> np.ndarray:
@@ -244,10 +245,12 @@ class Oracle:
     Attributes:
         params: The current weights, copied to float64.
         rules: Each parameter's rule; one that is left out gets `Rule()`.
-        learning_rate: A number, an array with one rate per step, or a function of the step.
+        learning_rate: A number, an array with one rate per step, or a function of the step. Each
+            decay and epsilon may be one too.
         attention: The layers for QK-Clip, under the names that `max_logits` uses.
         threshold: The largest logit that QK-Clip allows.
-        lr_scale: Globs over names, each with a factor for the rate. The first match counts.
+        lr_scale: Globs over names, each with a factor for the rate. The first match counts. An
+            array goes along the parameter's first axes, where a length of 1 broadcasts.
         weight_decay_scale: The same for the weight decay.
         state: By parameter name, its "momentum", or "adam_mu" and "adam_nu".
         stochastic_rounding: Whether to round all weights at random, to `weight_dtype`.
@@ -258,28 +261,28 @@ class Oracle:
     params: dict[str, Any]
     rules: Mapping[str, Rule] = dataclasses.field(default_factory=dict)
     learning_rate: Rate = 1e-3
-    momentum: float = 0.95
+    momentum: Rate = 0.95
     nesterov: bool = True
-    weight_decay: float = 0.0
+    weight_decay: Rate = 0.0
     scaling: str | float | Callable[..., float] = "match_rms_adamw"
     ns_coefficients: Any = "original"
     ns_steps: int | None = None
-    eps: float = 1e-15
+    eps: Rate = 1e-15
     adam_learning_rate: Rate | None = None
-    adam_b1: float = 0.9
-    adam_b2: float = 0.95
-    adam_eps: float = 1e-8
-    adam_weight_decay: float = 0.0
+    adam_b1: Rate = 0.9
+    adam_b2: Rate = 0.95
+    adam_eps: Rate = 1e-8
+    adam_weight_decay: Rate = 0.0
     normuon: bool = False
-    normuon_b2: float = 0.95
-    normuon_eps: float = 1e-8
+    normuon_b2: Rate = 0.95
+    normuon_eps: Rate = 1e-8
     cautious_weight_decay: bool = False
     preconditioning: str = "frobenius"
     skip_nonfinite: bool = False
     attention: Mapping[str, Attention] = dataclasses.field(default_factory=dict)
     threshold: float = 100.0
-    lr_scale: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    weight_decay_scale: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    lr_scale: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    weight_decay_scale: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dion_fraction: float | None = None
     hyperball: bool = False
     momentum_dtype: Any = None
@@ -288,6 +291,7 @@ class Oracle:
     stochastic_rounding: bool | None = None
     weight_dtype: str = "bfloat16"
     diagnostics: bool = False
+    adam_eps_root: Rate | None = None
 
     def __post_init__(self) -> None:
         if unknown := set(self.rules) - set(self.params):
@@ -330,18 +334,21 @@ class Oracle:
     def _rule(self, name: str) -> Rule:
         return self.rules.get(name, Rule())
 
+    def _now(self, number: Rate | None) -> float:
+        return 0.0 if number is None else rate_at(number, self.count)
+
     def _descend(self, name: str, grad: np.ndarray) -> None:
         rule, weight, state = self._rule(name), self.params[name], self.state[name]
         state["step"] = state.get("step", 0) + 1
         is_muon = rule.kind == "muon"
         rate = self.learning_rate
         if is_muon:
-            direction, decay = self._muon(name, grad), self.weight_decay * (not self.hyperball)
+            direction, decay = self._muon(name, grad), 0.0 if self.hyperball else self.weight_decay
         else:
             direction, decay = self._adam(name, grad), self.adam_weight_decay
             rate = rate if self.adam_learning_rate is None else self.adam_learning_rate
-        rate = rate_at(rate, self.count) * _factor(self.lr_scale, name)
-        decay *= _factor(self.weight_decay_scale, name)
+        rate = self._now(rate) * _factor(self.lr_scale, name, weight.ndim)
+        decay = self._now(decay) * _factor(self.weight_decay_scale, name, weight.ndim)
         mask = direction * weight >= 0 if self.cautious_weight_decay else 1
         new = self.params[name] = np.array(
             weight - rate * (direction + rule.decay * decay * mask * weight)
@@ -362,7 +369,7 @@ class Oracle:
             x = np.zeros(where.shape)
             x[chosen] = orthogonalize(
                 self._sent(u, state["step"]),
-                *(self.ns_coefficients, self.ns_steps, self.eps, self.preconditioning),
+                *(self.ns_coefficients, self.ns_steps, self._now(self.eps), self.preconditioning),
             )
             if self.diagnostics:
                 singular_values += [*np.linalg.svd(np.nan_to_num(x[chosen]), compute_uv=False)]
@@ -385,7 +392,7 @@ class Oracle:
 
     def _advance(self, old: np.ndarray, grad: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
         """Returns a matrix's new momentum, what to orthogonalize, and where that lies in it."""
-        beta = self.momentum
+        beta = self._now(self.momentum)
         if self.dion_fraction is None:
             new = beta * old + (1 - beta) * grad
             return new, beta * new + (1 - beta) * grad if self.nesterov else new, ...
@@ -402,11 +409,11 @@ class Oracle:
         return rounding.int8(x, step) if "int8" in str(self.wire_dtype) else x
 
     def _normuon(self, x: np.ndarray, state: dict[Any, Any], key: Any) -> np.ndarray:
-        old, b2 = state.get(key, 0), self.normuon_b2
+        old, b2 = state.get(key, 0), self._now(self.normuon_b2)
         state[key] = b2 * old + (1 - b2) * np.mean(x**2, axis=1)
         if self.dion_fraction is not None:
             state[key] = np.where(x.any(axis=1), state[key], old)
-        y = x / (np.sqrt(state[key])[:, None] + self.normuon_eps)
+        y = x / (np.sqrt(state[key])[:, None] + self._now(self.normuon_eps))
         return np.linalg.norm(x) * _unit(y)
 
     def _at_random(self, x: np.ndarray, name: str, slot: str, dtype: str) -> np.ndarray:
@@ -421,13 +428,14 @@ class Oracle:
         return self.scaling / math.sqrt(np.mean(orthogonal**2))
 
     def _adam(self, name: str, grad: np.ndarray) -> np.ndarray:
-        b1, b2, state = self.adam_b1, self.adam_b2, self.state[name]
+        b1, b2, state = self._now(self.adam_b1), self._now(self.adam_b2), self.state[name]
         step = state["step"]
         mu = state["adam_mu"] = b1 * state.get("adam_mu", 0) + (1 - b1) * grad
         nu = state["adam_nu"] = b2 * state.get("adam_nu", 0) + (1 - b2) * grad**2
         for slot in ("adam_mu", "adam_nu") if "bfloat16" in str(self.adam_dtype) else ():
             state[slot] = self._at_random(state[slot], name, slot, "bfloat16")
-        return mu / (1 - b1**step) / (np.sqrt(nu / (1 - b2**step)) + self.adam_eps)
+        root = np.sqrt(nu / (1 - b2**step) + self._now(self.adam_eps_root))
+        return mu / (1 - b1**step) / (root + self._now(self.adam_eps))
 
     def _clip(self, micro_batches: Sequence[Mapping[str, Any]]) -> None:
         for name in {name for batch in micro_batches for name in batch}:

@@ -49,7 +49,7 @@ def _kernel(arrays: list[list[torch.Tensor]], options: Options, rate: Any, decay
         rate = rate.reshape(()) if rate.is_cpu else rate.reshape(()).to(first.device, torch.float32)
     # The fused kernel walks memory, and would silently pair the wrong elements of other layouts.
     is_dense = all(map(torch.Tensor.is_contiguous, (*weights, *grads, *mus, *nus)))
-    if is_dense and (first.is_cpu or first.is_cuda):
+    if is_dense and (first.is_cpu or first.is_cuda) and not options.adam_eps_root:
         numbers = {"beta1": b1, "beta2": b2, "weight_decay": decay, "eps": options.adam_eps}
         tensors: Any = weights, grads, mus, nus, [], steps
         private.fused_adamw_(*tensors, lr=rate, amsgrad=False, maximize=False, **numbers)
@@ -59,7 +59,10 @@ def _kernel(arrays: list[list[torch.Tensor]], options: Options, rate: Any, decay
         step = counter.to(mu.dtype)
         mu.lerp_(grad, 1 - b1)
         nu.mul_(b2).addcmul_(grad, grad, value=1 - b2)
-        root = nu.div(_weight_so_far(b2, step)).sqrt_().add_(options.adam_eps)
+        square = nu.div(_weight_so_far(b2, step))
+        if options.adam_eps_root:
+            square.add_(options.adam_eps_root)
+        root = square.sqrt_().add_(options.adam_eps)
         w.sub_(mu.div(root.mul_(_weight_so_far(b1, step))).add_(w, alpha=decay).mul_(rate))
 
 

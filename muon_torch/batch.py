@@ -59,15 +59,25 @@ class Batch:
 
     @property
     def rate(self) -> float | torch.Tensor:
-        """The learning rate."""
+        """The learning rate. A tensor of several numbers broadcasts to the stacked weights."""
         rate, scale = self.operands.rates[self.first.group], self.first.route.lr_scale
-        return rate if scale == 1 else rate * scale
+        if scale == 1:
+            return rate
+        if type(scale) is tuple:
+            return self._by_layer(rate, self.first.factors[0])
+        if self.options.reproducible and isinstance(rate, torch.Tensor):
+            return (rate.double() * scale).to(rate.dtype)  # Rounded once, as a number would be.
+        return rate * scale
 
     @property
-    def decay(self) -> float:
-        """The weight decay."""
-        route = self.first.route
-        return self.options.weight_decay * route.decay_scale if route.decay else 0.0
+    def decay(self) -> Any:
+        """The weight decay: a number, or a tensor that broadcasts to the stacked weights."""
+        route, decay = self.first.route, self.options.weight_decay
+        if not (route.decay and decay):
+            return 0.0
+        if type(route.decay_scale) is tuple:
+            return self._by_layer(decay, self.first.factors[1])
+        return decay * route.decay_scale
 
     @property
     def grad(self) -> torch.Tensor:
@@ -137,6 +147,10 @@ class Batch:
         stacked = torch.cat([part.expand(len(part), *common) for part in parts])
         return self.local(stacked).to(self.first.dtype)
 
+    def _by_layer(self, number: float | torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        whole = factors * (number.reshape(()) if isinstance(number, torch.Tensor) else number)
+        return self.collect({run.member.name: whole for run in self.plan.runs})
+
 
 class StackedState:
     """A batch's state. A slot with one value for each neuron covers the whole slabs."""
@@ -162,7 +176,7 @@ class Update(NamedTuple):
 
     direction: Pieces  # The result of Newton-Schulz, or Adam's direction.
     gain: float | torch.Tensor  # A number is positive.
-    decay: float
+    decay: Any  # A number, or a tensor.
     # Says from a direction and its weights where decay acts.
     decay_mask: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
     factor: torch.Tensor | None = None

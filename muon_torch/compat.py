@@ -183,9 +183,11 @@ class Muon(_DropIn):
             )
         return View.of(param.name, param.shape, OUT_IN)
 
-    def _options(self, group: Group) -> Options:
+    def _options(self, group: Group, steps: Any = None) -> Options:
         check_choice("adjust_lr_fn", group["adjust_lr_fn"], (None, "original", "match_rms_adamw"))
-        return options(group | _NEAREST | {"scaling": group["adjust_lr_fn"] or "original"})
+        return options(
+            group | _NEAREST | {"scaling": group["adjust_lr_fn"] or "original"}, _no_steps
+        )
 
 
 class _ScaledByLastAxes(View):
@@ -217,7 +219,7 @@ class _WithAuxAdam(_DropIn):
         matrix = Matrix((1, 2, 3), 0) if len(param.shape) == 4 else Matrix(-1, -2)
         return _ScaledByLastAxes.of(param.name, param.shape, matrix)
 
-    def _options(self, group: Group) -> Options:
+    def _options(self, group: Group, steps: Any = None) -> Options:
         if group["use_muon"]:
             given = {"momentum": group["momentum"], "eps": _EPS, "scaling": "original"}
         else:
@@ -225,7 +227,7 @@ class _WithAuxAdam(_DropIn):
             if not (isinstance(betas, tuple | list) and len(betas) == 2):
                 raise bad_value("betas", betas, "a pair of numbers")
             given = {"adam_b1": betas[0], "adam_b2": betas[1], "adam_eps": group["eps"]}
-        return options(given | _NEAREST | {"weight_decay": group["weight_decay"]})
+        return options(given | _NEAREST | {"weight_decay": group["weight_decay"]}, _no_steps)
 
     def _iteration(self, chosen: Options, triton_works: bool) -> Iteration:
         # Like Optax, the original adds its epsilon to the norm.
@@ -288,3 +290,7 @@ def _refuse(group: Group, keys: set[str], what: str) -> None:
             raise ValueError(
                 f"{key}={value!r} is not an option of {what}. Remove it, or use muon_torch.Muon."
             )
+
+
+def _no_steps() -> int:
+    raise ValueError("A drop-in takes numbers, and no schedules. Use muon_torch.Muon for those.")

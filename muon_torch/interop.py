@@ -19,6 +19,8 @@ from muon_core.interop.transfer import Transfer
 from muon_core.options import DEFAULTS, dtype_name
 from muon_core.routing import FROZEN
 from muon_torch import private
+from muon_torch.groups.clock import Clock
+from muon_torch.groups.options import schedules
 from muon_torch.optimizer import Muon
 from muon_torch.placement import dtensor, sources
 from muon_torch.placement.ddp import Replicas
@@ -110,6 +112,7 @@ def load(path: Path, optimizer: Muon, *, names: Names | None = None) -> int:
             restore(name, slot)
     for group in optimizer.param_groups:
         group["skipped_steps"] = transfer.saved.skipped
+    optimizer._clock = Clock(transfer.saved.step)
     return transfer.saved.step
 
 
@@ -180,9 +183,12 @@ def _describe(optimizer: Muon, held: dict[str, Slots]) -> Run:
     records = []
     for x in held.values():
         step = int(peek(optimizer.state, x.held).get("step", 0))
-        decays = x.options.weight_decay > 0  # AdamW's group has its own under this name too.
-        records.append(Record.of(x.params[0].route, optimizer._router, x.options, step, decays))
-    step = max((record.step for record in records), default=0)
+        _, route, group = x.params[0]
+        scheduled = schedules(optimizer.param_groups[group])
+        # AdamW's group has its own under this name too.
+        decays = x.options.weight_decay > 0 or "weight_decay" in scheduled
+        records.append(Record.of(route, optimizer._router, x.options, step, decays, scheduled))
+    step = max([optimizer._clock.taken, *(record.step for record in records)])
     return Run(TORCH, tuple(records), optimizer.skipped_steps, step)
 
 

@@ -206,3 +206,8 @@ def _check(config: OptimizerConfig, layer_wise: bool, logits: Any, options: dict
         )
     if "lr" in options:
         raise ValueError("Megatron's scheduler would replace lr. Set config.lr, and adam_lr here.")
+    for name in (x for x in ("weight_decay", "adam_weight_decay") if callable(options.get(x))):
+        raise ValueError(
+            f"Megatron's scheduler would replace the function in {name}. Leave it out, and give "
+            "that scheduler start_wd and end_wd."
+        )

@@ -17,6 +17,7 @@ from muon_core.options import (
     OPTION_NAMES,
     Iteration,
     Options,
+    Scheduled,
     check_count,
     check_flag,
     check_number,
@@ -30,6 +31,7 @@ from muon_torch.checkpoint import migrations, pickling, record
 from muon_torch.checkpoint.optimizer import StoredOptimizer
 from muon_torch.engine import Call, Engine, capture
 from muon_torch.groups import options, routing
+from muon_torch.groups.clock import Clock
 from muon_torch.groups.keys import HalfName
 from muon_torch.groups.rates import SharedRate
 from muon_torch.placement import stand_ins
@@ -49,6 +51,9 @@ class Muon(StoredOptimizer):
 
     However the model is sharded or replicated, each matrix is orthogonalized once, on one rank, and
     the update is the same as on one device. docs/options.md describes each keyword in full.
+
+    The momentum, both weight decays, and every other decay or epsilon may be a schedule: a function
+    of the number of steps taken.
 
     Args:
         params: A module, named parameters, bare matrices, or parameter groups, which may have
@@ -93,8 +98,9 @@ class Muon(StoredOptimizer):
             "auto".
         capturable: Whether to keep the rates on the device, so that a CUDA graph can replay the
             step under a scheduler.
-        lr_scale: Globs over names, each with a factor for the learning rate.
-        weight_decay_scale: Globs over names, each with a factor for the weight decay.
+        lr_scale: Globs over names, each with a factor for the learning rate, or an array that has
+            one for each scanned layer.
+        weight_decay_scale: The same for the weight decay.
         dion_fraction: The share of each matrix's rows or columns to orthogonalize in a step
             (Dion2, or Dion3 with `normuon`); None is plain Muon.
         hyperball: Whether each matrix keeps its first norm, in place of scaling and decay (MuonH).
@@ -104,6 +110,7 @@ class Muon(StoredOptimizer):
             steps count on average. None is yes, unless they have master copies.
         offload_state: Whether the state lives in pinned host memory.
         diagnostics: Whether to measure each step, for `diagnostics`.
+        adam_eps_root: What AdamW adds to its second moment under the root; None is 0.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
@@ -124,28 +131,28 @@ class Muon(StoredOptimizer):
         params: nn.Module | Iterable[Any],
         lr: float | torch.Tensor = 1e-3,
         *,
-        momentum: float = DEFAULTS.momentum,
+        momentum: Scheduled = DEFAULTS.momentum,
         nesterov: bool = DEFAULTS.nesterov,
-        weight_decay: float = DEFAULTS.weight_decay,
+        weight_decay: Scheduled = DEFAULTS.weight_decay,
         scaling: Scaling = DEFAULTS.scaling,
         ns_coefficients: Coefficients = DEFAULTS.ns_coefficients,
         ns_steps: int | None = DEFAULTS.ns_steps,
-        eps: float = DEFAULTS.eps,
+        eps: Scheduled = DEFAULTS.eps,
         ns_dtype: Any = DEFAULTS.ns_dtype,
         ns_method: str = DEFAULTS.ns_method,
         momentum_dtype: Any = DEFAULTS.momentum_dtype,
         adam_lr: float | torch.Tensor | None = None,
-        adam_b1: float = DEFAULTS.adam_b1,
-        adam_b2: float = DEFAULTS.adam_b2,
-        adam_eps: float = DEFAULTS.adam_eps,
-        adam_weight_decay: float = DEFAULTS.adam_weight_decay,
+        adam_b1: Scheduled = DEFAULTS.adam_b1,
+        adam_b2: Scheduled = DEFAULTS.adam_b2,
+        adam_eps: Scheduled = DEFAULTS.adam_eps,
+        adam_weight_decay: Scheduled = DEFAULTS.adam_weight_decay,
         no_decay: Iterable[str] | None = None,
         rules: Rules | None = None,
         strict_rules: bool = True,
         preconditioning: str = DEFAULTS.preconditioning,
         normuon: bool = DEFAULTS.normuon,
-        normuon_b2: float = DEFAULTS.normuon_b2,
-        normuon_eps: float = DEFAULTS.normuon_eps,
+        normuon_b2: Scheduled = DEFAULTS.normuon_b2,
+        normuon_eps: Scheduled = DEFAULTS.normuon_eps,
         cautious_weight_decay: bool = DEFAULTS.cautious_weight_decay,
         qk_clip: QKClip | None = None,
         master_weights: bool = DEFAULTS.master_weights,
@@ -156,8 +163,8 @@ class Muon(StoredOptimizer):
         bucket_bytes: int = 2**27,
         ns_kernel: str | None = None,
         capturable: bool = False,
-        lr_scale: Mapping[str, float] | None = None,
-        weight_decay_scale: Mapping[str, float] | None = None,
+        lr_scale: Mapping[str, Any] | None = None,
+        weight_decay_scale: Mapping[str, Any] | None = None,
         dion_fraction: float | None = DEFAULTS.dion_fraction,
         hyperball: bool = DEFAULTS.hyperball,
         adam_dtype: Any = DEFAULTS.adam_dtype,
@@ -165,6 +172,7 @@ class Muon(StoredOptimizer):
         stochastic_rounding: bool | None = DEFAULTS.stochastic_rounding,
         offload_state: bool = DEFAULTS.offload_state,
         diagnostics: bool = DEFAULTS.diagnostics,
+        adam_eps_root: Scheduled | None = DEFAULTS.adam_eps_root,
     ) -> None:
         given = locals()
         defaults = options.plain({name: given[name] for name in ("lr", "adam_lr", *OPTION_NAMES)})
@@ -265,6 +273,8 @@ class Muon(StoredOptimizer):
         if step is not None:
             self._has_stepped = True
             step.run()
+            if self._clock.counts:
+                self._clock.advance(self._flat_key())
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns plain data. A process group cannot be stored, so a loaded copy works alone."""
@@ -275,12 +285,14 @@ class Muon(StoredOptimizer):
             "kept": pickling.to_plain({name: getattr(self, name) for name in self._KEPT}),
             "half_names": {i: name.rule for i, name in names if isinstance(name, HalfName)},
             "shared_rates": [*map(vars, self._shared_rates)],
+            "steps": self._clock.taken,
         }
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "version" in fields:
             kept = pickling.from_plain(fields["kept"]) | {"_engine": Engine()}
             kept["_shared_rates"] = tuple(map(SharedRate.of, fields["shared_rates"]))
+            kept["_clock"] = Clock(fields.get("steps", 0))
             for index, rule in fields["half_names"].items():
                 group = fields["param_groups"][index]
                 group["name"] = HalfName(group["name"], rule)
@@ -306,7 +318,7 @@ class Muon(StoredOptimizer):
         groups = self.param_groups
         self._watch.check(held_by(groups), self._frozen)
         rates = [check_number("lr", options.scheduled(group["lr"])) for group in groups]
-        return [*map(self._options, groups)], rates
+        return [self._options(group, self._steps_taken) for group in groups], rates
 
     def _iteration(self, chosen: Options, triton_works: bool) -> Iteration:
         """Returns a group's Newton-Schulz program. The drop-ins have their own."""

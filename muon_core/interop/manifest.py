@@ -1,7 +1,6 @@
 """The metadata of a file. Every version that was ever written must stay readable."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ from muon_core.errors import FLOAT_DTYPES, check_choice
 from muon_core.interop.name_map import NameMap
 from muon_core.interop.record import JAX, LAYERS, TORCH, WEIGHT, Record, Run, Spec, refusal
 from muon_core.matrix import Matrix, View
-from muon_core.routing import ADAMW, FROZEN, MUON
+from muon_core.routing import ADAMW, FROZEN, MUON, factors
 from muon_core.variants import slot_shapes
 
 VERSION = 2
@@ -131,8 +130,8 @@ def _decode_record(name: str, fields: Mapping[str, Any], tensors: Mapping[str, S
         _steps(fields, "step"),
         {slot: (shapes[slot], dtypes[slot]) for slot in shapes},
         "idle" in fields and _field(fields, "idle", bool),
-        _factor(fields, "lr_scale"),
-        _factor(fields, "decay_scale"),
+        _factor(fields, "lr_scale", shape),
+        _factor(fields, "decay_scale", shape),
     )
 
 
@@ -156,12 +155,8 @@ def _steps(fields: Mapping[str, Any], name: str) -> int:
     return value
 
 
-def _factor(fields: Mapping[str, Any], name: str) -> float | None:
-    if (value := fields.get(name)) is None:
-        return None
-    if type(value) not in (int, float) or not 0 <= value < math.inf:
-        raise ValueError(f"{name} is {value!r:.50}, which is no factor")
-    return float(value)
+def _factor(fields: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> factors.Factor | None:
+    return None if fields.get(name) is None else factors.stored(name, fields[name], shape)
 
 
 def _tensor_problems(run: Run, tensors: Mapping[str, Spec]) -> list[str]:

@@ -1,13 +1,14 @@
 """What a file, or the optimizer that loads it, says about one parameter."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from muon_core import coefficients
 from muon_core.matrix import Matrix, View
 from muon_core.options import Options
 from muon_core.routing import ADAMW, FROZEN, MUON, Route, Router, names
+from muon_core.routing.factors import Factor, times
 from muon_core.routing.module_tree import ModuleTree
 from muon_core.variants import VARIANTS
 
@@ -29,6 +30,9 @@ _BINDING = {
     ADAMW: ("adam_b1", "adam_b2", "adam_eps"),
 }
 
+# In place of the value of an option that follows a schedule. Like a rate, it need not agree.
+SCHEDULE = "a schedule"
+
 # The shape and the dtype of a tensor.
 Spec = tuple[tuple[int, ...], str]
 
@@ -49,7 +53,7 @@ class Record:
         step: The number of steps that it has taken.
         tensors: Its weight and its state, by slot.
         idle: Whether it gets no gradients for now, and so can do without state.
-        lr_scale: The factor of its learning rate, or None if that is not known.
+        lr_scale: The factor of its learning rate as its route has it, or None if that is not known.
         decay_scale: The factor of its weight decay, and 0 if it is exempt. It is None if that is
             not known, or if its rule has no decay to scale.
     """
@@ -65,14 +69,24 @@ class Record:
     step: int
     tensors: Mapping[str, Spec]
     idle: bool = False
-    lr_scale: float | None = None
-    decay_scale: float | None = None
+    lr_scale: Factor | None = None
+    decay_scale: Factor | None = None
 
     @classmethod
     def of(
-        cls, route: Route, router: Router, options: Options, step: int, decays: bool = False
+        cls,
+        route: Route,
+        router: Router,
+        options: Options,
+        step: int,
+        decays: bool = False,
+        scheduled: Collection[str] = (),
     ) -> "Record":
-        """Describes a parameter of an optimizer. `decays` says if its rule has a weight decay."""
+        """Describes a parameter of an optimizer.
+
+        `decays` says if its rule has a weight decay, and `scheduled` names the options that follow
+        a schedule.
+        """
         param, trains = route.param, route.rule != FROZEN
         decays = decays and trains and not (options.hyperball and route.rule == MUON)
         return cls(
@@ -83,12 +97,12 @@ class Record:
             _layout(route) if layer == DENSE else None,
             route.rule,
             route.view if route.rule == MUON else None,
-            _binding_options(route, options),
+            _binding_options(route, options, scheduled),
             step,
             {WEIGHT: (param.shape, param.dtype), **route.state(options)},
             idle=not param.trainable,
             lr_scale=route.lr_scale if trains else None,
-            decay_scale=route.decay_scale * route.decay if decays else None,
+            decay_scale=times(route.decay, route.decay_scale) if decays else None,
         )
 
     @property
@@ -156,11 +170,13 @@ def _layout(route: Route) -> View | None:
     return view and View.of(param.name, param.shape, Matrix(view.inputs, view.outputs))
 
 
-def _binding_options(route: Route, options: Options) -> dict[str, Any]:
+def _binding_options(route: Route, options: Options, scheduled: Collection[str]) -> dict[str, Any]:
     if (rule := route.rule) not in _BINDING:
         return {}
     binding = {name: getattr(options, name) for name in _BINDING[rule]}
     stored = options.stored()
+    if rule == ADAMW and (options.adam_eps_root or "adam_eps_root" in scheduled):
+        binding["adam_eps_root"] = options.adam_eps_root
     for variant in VARIANTS:
         if variant.value and not variant.is_on(stored):
             continue  # A float of one width loads into any other.
@@ -174,4 +190,4 @@ def _binding_options(route: Route, options: Options) -> dict[str, Any]:
             view = route.matrix_view
             shapes = (f"{fan_out} x {fan_in}" for _, fan_out, fan_in in view.matrices)
             binding["scaling"] = dict(zip(shapes, view.scales(options.scaling), strict=True))
-    return binding
+    return binding | {name: SCHEDULE for name in scheduled if name in binding}

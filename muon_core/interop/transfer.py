@@ -10,11 +10,11 @@ from muon_core.errors import FLOAT_DTYPES
 from muon_core.interop import pairing, pieces
 from muon_core.interop.file import Reader
 from muon_core.interop.name_map import NameMap
-from muon_core.interop.record import JAX, WEIGHT, Record, Run, refusal
-from muon_core.interop.relayout import Link
+from muon_core.interop.record import JAX, SCHEDULE, WEIGHT, Record, Run, refusal
+from muon_core.interop.relayout import Link, Piece
 from muon_core.matrix import Matrix
 from muon_core.options import DEFAULTS, HALF_DTYPES
-from muon_core.routing import ADAMW, FROZEN, MUON, rules
+from muon_core.routing import ADAMW, FROZEN, MUON, factors, rules
 from muon_core.variants import NEURON_SLOTS
 
 # Mean squares and norms.
@@ -112,7 +112,7 @@ def _option_problems(links: list[Link]) -> list[str]:
     affected: dict[str, dict[str, None]] = {}
     for link in links:
         theirs, ours = link.source.record, link.target.record
-        for option, saved, given in _options(theirs, ours) if theirs.rule == ours.rule else ():
+        for option, saved, given in _options(link) if theirs.rule == ours.rule else ():
             if not _same(saved, given):
                 words = f"{option} is {saved!r} in the file, but {given!r}"
                 affected.setdefault(words, {})[ours.name] = None
@@ -122,20 +122,36 @@ def _option_problems(links: list[Link]) -> list[str]:
     ]
 
 
-def _options(theirs: Record, ours: Record) -> Iterator[tuple[str, Any, Any]]:
+def _options(link: Link) -> Iterator[tuple[str, Any, Any]]:
     """Yields the name and both values of all that must agree.
 
     An option that one side does not name has its default there. A factor needs both sides.
     """
+    theirs, ours = link.source.record, link.target.record
     for option in sorted(theirs.options.keys() | ours.options.keys()):
         default = getattr(DEFAULTS, option, "unknown to this release")
-        yield option, theirs.options.get(option, default), ours.options.get(option, default)
+        values = theirs.options.get(option, default), ours.options.get(option, default)
+        if SCHEDULE not in values:
+            yield option, *values
     for words, saved, given in (
         ("lr_scale", theirs.lr_scale, ours.lr_scale),
         ("weight_decay_scale (0 under no_decay)", theirs.decay_scale, ours.decay_scale),
     ):
         if saved is not None and given is not None:
-            yield words, saved, given
+            yield words, *_factors(link, saved, given)
+
+
+def _factors(link: Link, saved: factors.Factor, given: factors.Factor) -> tuple[float, float]:
+    """Returns the factors that both sides give one entry: the first where they differ, if any."""
+
+    def of_piece(factor: factors.Factor, piece: Piece) -> np.ndarray:
+        return np.broadcast_to(np.float32(factor), piece.record.shape)[piece.box]
+
+    if type(saved) is type(given) is float:
+        return saved, given
+    theirs, ours = link.move(of_piece(saved, link.source)), of_piece(given, link.target)
+    first = np.unravel_index((theirs != ours).argmax(), ours.shape)
+    return float(str(theirs[first])), float(str(ours[first]))  # With float32's few digits.
 
 
 def _same(saved: Any, given: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from muon_core.arithmetic import dion
 from muon_core.newton_schulz.plan import slab_flops
 from muon_core.options import Options, dtype_bytes
+from muon_core.routing import factors
 from muon_core.routing.records import FROZEN, MUON, Route
 
 
@@ -19,7 +20,7 @@ class Entry(NamedTuple):
         route: Its route.
         options: Its options.
         rate: The learning rate of its rule, or None if that is a schedule or was not given.
-        decay: The weight decay of its rule.
+        decay: The weight decay of its rule, in the first step if that is a schedule.
         sharding: How it is sharded, in words.
     """
 
@@ -39,7 +40,8 @@ class Row:
         rule: "muon", "adamw" or "frozen".
         reason: Why, in words.
         matrices: The (count, fan_out, fan_in) of each kind of matrix that Muon sees in it.
-        lr_scale: The factor of its learning rate.
+        lr_scale: The factor of its learning rate. This, `rate` and `decay` are nested tuples that
+            broadcast to the parameter if they differ from layer to layer.
         rate: Its learning rate with that factor, or None if no number was given.
         decay: Its weight decay, or None if it is exempt.
         sharding: How it is sharded, in words.
@@ -49,9 +51,9 @@ class Row:
     rule: str
     reason: str
     matrices: tuple[tuple[int, int, int], ...]
-    lr_scale: float = 1.0
-    rate: float | None = None
-    decay: float | None = None
+    lr_scale: factors.Factor = 1.0
+    rate: factors.Factor | None = None
+    decay: factors.Factor | None = None
     sharding: str = ""
 
 
@@ -127,16 +129,16 @@ def _row(entry: Entry) -> Row:
     return dataclasses.replace(
         _base(route),
         lr_scale=route.lr_scale,
-        rate=None if rate is None else rate * route.lr_scale,
-        decay=decay * route.decay_scale if decays else None,
+        rate=None if rate is None else factors.times(rate, route.lr_scale),
+        decay=factors.times(decay, route.decay_scale) if decays else None,
         sharding=sharding,
     )
 
 
 def _cells(name: str, row: Row) -> tuple[str, ...]:
     matrices = ", ".join(f"{count} of {n} x {m}" for count, n, m in row.matrices)
-    rate = f"{row.lr_scale:g} x" if row.rate is None else f"{row.rate:g}"
-    decay = "exempt" if row.decay is None else f"{row.decay:g}"
+    rate = f"{factors.words(row.lr_scale)} x" if row.rate is None else factors.words(row.rate)
+    decay = "exempt" if row.decay is None else factors.words(row.decay)
     numbers = ("", "") if row.rule == FROZEN else (rate, decay)
     return name, str(row.shape), row.rule, row.reason, matrices, *numbers, row.sharding
 

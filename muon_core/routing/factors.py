@@ -1,5 +1,6 @@
 """`lr_scale` and `weight_decay_scale`: a factor for a parameter, or for each layer of a stack."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from muon_core.errors import bad_value
 from muon_core.matrix import View
 from muon_core.routing.records import Param, Shape
+from muon_core.scalings import is_traced
 
 # A float, floats in nested tuples, or an array that JAX is tracing. In a route it is one number, or
 # else has the rank of its parameter and broadcasts to it.
@@ -40,11 +42,6 @@ def plain(what: str, given: Any) -> Factor:
     return _nested(x.astype(float))
 
 
-def is_traced(factor: Factor) -> bool:
-    """Says whether it is one of JAX's tracers."""
-    return any(kind.__name__ == "Tracer" for kind in type(factor).__mro__)
-
-
 def placed(option: str, factor: Factor, param: Param, stacked: Shape, view: View | None) -> Factor:
     """Lays an array of factors along a parameter's layers.
 
@@ -67,34 +64,40 @@ def placed(option: str, factor: Factor, param: Param, stacked: Shape, view: View
                 "Or show which axis is meant, by an array that has length 1 on all others."
             )
         shape = tuple(n if axis in axes else 1 for axis, n in enumerate(param.shape))
-    if not broadcasts(shape, param.shape):
+    if not _broadcasts(shape, param.shape):
         raise ValueError(f"{gives}, which does not fit. Give one factor for each scanned layer.")
     if view and any(shape[axis] > 1 for axis in view.inputs + view.outputs):
         raise ValueError(f"{gives}, which varies within a matrix. Give each matrix one factor.")
     if is_traced(factor):
         return factor.reshape(shape if math.prod(shape) > 1 else ())
-    return simplest(np.reshape(factor, shape))
+    return _simplest(np.reshape(factor, shape))
 
 
-def broadcasts(shape: Shape, whole: Shape) -> bool:
-    """Says whether an array has the rank of `whole`, and on each axis its length or 1."""
-    return len(shape) == len(whole) and all(n in (1, m) for n, m in zip(shape, whole, strict=True))
-
-
-def simplest(x: np.ndarray) -> Factor:
-    """Returns an array as a factor, which is one number if all its entries are equal."""
-    return float(x.flat[0]) if (x == x.flat[0]).all() else _nested(x)
+def stored(what: str, given: Any, shape: Shape) -> Factor:
+    """Reads from JSON the factor of a route whose parameter has this shape."""
+    with contextlib.suppress(ValueError):
+        if type(factor := plain(what, given)) is float or _broadcasts(np.shape(factor), shape):
+            return factor
+    raise ValueError(f"{what} is {given!r:.50}, which is no factor")
 
 
 def times(number: float, factor: Factor) -> Factor:
     """Multiplies a factor that is not traced."""
-    return simplest(number * np.array(factor))
+    return _simplest(number * np.array(factor))
 
 
 def words(factor: Factor) -> str:
     """Returns a short text for a number, or for the first and last of several."""
     first, *rest = np.ravel(factor)
     return f"{first:g} .. {rest[-1]:g}" if rest else f"{first:g}"
+
+
+def _broadcasts(shape: Shape, whole: Shape) -> bool:
+    return len(shape) == len(whole) and all(n in (1, m) for n, m in zip(shape, whole, strict=True))
+
+
+def _simplest(x: np.ndarray) -> Factor:
+    return float(x.flat[0]) if (x == x.flat[0]).all() else _nested(x)
 
 
 def _nested(x: np.ndarray) -> Factor:

@@ -112,7 +112,7 @@ class Route:
         automatic: Whether the defaults chose the rule.
         unreadable: Whether it is frozen only because it was not trainable and its matrices or its
             type were beyond Muon. A gradient for it is then an error.
-        lr_scale: The factor of its learning rate.
+        lr_scale: The factor of its learning rate: a number, or an array as `factors` has them.
         decay_scale: The factor of its weight decay.
         stacked: The axes that hold scanned layers, if the defaults found its matrices.
     """
@@ -124,8 +124,8 @@ class Route:
     view: View | None = None
     automatic: bool = False
     unreadable: bool = False
-    lr_scale: float = 1.0
-    decay_scale: float = 1.0
+    lr_scale: Any = 1.0
+    decay_scale: Any = 1.0
     stacked: Shape | None = None
 
     def __setstate__(self, fields: dict[str, Any]) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 from muon_core.errors import FLOAT_DTYPES, bad_value, check_array
 from muon_core.matrix import Matrix, View
 from muon_core.options import check_flag
-from muon_core.routing import evidence, undecided
+from muon_core.routing import evidence, factors, undecided
 from muon_core.routing.globs import Globs
 from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Conclusion, Param, Route
-from muon_core.routing.rules import Rule, check_function, factors, parse
+from muon_core.routing.rules import Rule, check_function, parse
 
 NO_MATRIX = (
     "Muon found no matrix to train, so every parameter gets AdamW. Print explain(...) to see why, "
@@ -43,8 +43,8 @@ class Router:
     no_decay: tuple[str, ...] | None = None
     strict: bool = True
     function: Callable[[str, tuple[int, ...]], Any] | None = None
-    lr_scale: tuple[tuple[str, float], ...] = ()
-    decay_scale: tuple[tuple[str, float], ...] = ()
+    lr_scale: tuple[tuple[str, factors.Factor], ...] = ()
+    decay_scale: tuple[tuple[str, factors.Factor], ...] = ()
     scan_axis: int | None = None
     outer: "Router | None" = None
 
@@ -74,8 +74,9 @@ class Router:
         check_flag("strict_rules", strict)
         if not (scan_axis is None or (type(scan_axis) is int and scan_axis >= 0)):
             raise bad_value("scan_axis", scan_axis, "the number of an axis, counted from 0")
-        scales = factors("lr_scale", lr_scale), factors("weight_decay_scale", weight_decay_scale)
-        return cls(parsed, globs, strict, function, *scales, scan_axis)
+        rates = factors.parse("lr_scale", lr_scale)
+        decays = factors.parse("weight_decay_scale", weight_decay_scale)
+        return cls(parsed, globs, strict, function, rates, decays, scan_axis)
 
     def check_globs(self, known: Collection[str]) -> None:
         """Raises if the rules are strict and a glob matches none of the `known` names."""
@@ -140,10 +141,11 @@ class Router:
         if exempt is None:
             exempt = conclusion.undecayed or len(param.shape) < 2
         has_own_axes = isinstance(given, Matrix) and given.inputs is not None
+        layers = param, conclusion.stacked, view if rule == MUON else None
         return Route(
             *(param, rule, reason, not exempt, view, automatic),
-            lr_scale=self._factor("lr_scale", param),
-            decay_scale=self._factor("weight_decay_scale", param),
+            lr_scale=self._factor("lr_scale", *layers),
+            decay_scale=self._factor("weight_decay_scale", *layers),
             stacked=None if has_own_axes or conclusion.layout is None else conclusion.stacked,
         )
 
@@ -162,12 +164,12 @@ class Router:
             return self.outer._is_exempt(param) if self.outer else None
         return self._globs["no_decay"].first(param.spellings) is not None
 
-    def _factor(self, option: str, param: Param) -> float:
+    def _factor(self, option: str, param: Param, *layers: Any) -> factors.Factor:
         if self.outer:
-            return self.outer._factor(option, param)
+            return self.outer._factor(option, param, *layers)
         index = self._globs[option].first(param.spellings)
         pairs = self.lr_scale if option == "lr_scale" else self.decay_scale
-        return 1.0 if index is None else pairs[index][1]
+        return 1.0 if index is None else factors.placed(option, pairs[index][1], param, *layers)
 
 
 def route_groups(

@@ -3,8 +3,6 @@
 import dataclasses
 import inspect
 import itertools
-import math
-import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -42,18 +40,6 @@ def check_function(function: Callable[..., Any]) -> None:
     except TypeError:
         wanted = "a function of a name and a shape. Call a function of the whole tree yourself"
         raise bad_value("rules", function, wanted) from None
-
-
-def factors(option: str, given: Any) -> tuple[tuple[str, float], ...]:
-    """Validates a dict from globs to factors."""
-    given = {} if given is None else given
-    if not (isinstance(given, Mapping) and all(isinstance(glob, str) for glob in given)):
-        raise bad_value(option, given, "a dict from globs to factors")
-    for glob, x in given.items():
-        x = x.item() if getattr(x, "shape", None) == () and hasattr(x, "__array__") else x
-        if isinstance(x, bool) or not (isinstance(x, numbers.Real) and 0 <= float(x) < math.inf):
-            raise bad_value(f"{option}[{glob!r}]", x, "a finite number of at least 0")
-    return tuple((glob, float(x)) for glob, x in given.items())
 
 
 def spell(view: View) -> Matrix:

@@ -18,11 +18,13 @@ class Context(NamedTuple):
         routes: Each parameter's route, by name.
         layouts: Each parameter's layout, by name.
         qk_clip: The attention layers to clip.
+        rates: Each whole parameter's learning rate in this step, by name.
     """
 
     routes: Mapping[str, Route]
     layouts: Mapping[str, Layout]
     qk_clip: Any
+    rates: Mapping[str, Any]
 
 
 class Hooks:

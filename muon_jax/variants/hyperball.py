@@ -40,7 +40,7 @@ class Hooks(hooks.Hooks):
     def after(self, shard: ParamShard, update: Update, sums: Sequence[jax.Array]) -> Update:
         """Gives the direction the length of the weights, and the result their first norm."""
         gain = 1.0 if update.neuron_gain is None else update.neuron_gain
-        rate = like(shard.rate, sums[0])
+        rate = like(self.model.rates[shard.route.param.name], sums[0])
         sphere = hyperball.step(sums, shard.state["radius"], gain, rate, shard.view, jnp)
         shard.state["radius"] = shard.layout.replicated(sums[0].ndim).constrain(sphere.radius)
         factor = shard.local(sphere.factor)

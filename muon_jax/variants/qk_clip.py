@@ -19,7 +19,7 @@ class Hooks(hooks.Hooks):
     def begin(self, inputs: Mapping[str, Any]) -> None:
         """Takes the maximum over micro-batches and devices, and finds the factors."""
         self._factors: dict[str, jax.Array] = {}
-        routes, layouts, clip = self.model
+        routes, layouts, clip, _ = self.model
         layers = qk_clip.find_layers(clip, [*routes.values()], strict=False)
         for name, batches in qk_clip.micro_batches(
             _as_arrays(inputs.get("max_logits")), layers

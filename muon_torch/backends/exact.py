@@ -25,12 +25,13 @@ class Exact(Plain):
 
     def apply(self, batch: Batch, update: Update) -> None:
         """Changes the weights, rounding wherever the JAX twin does."""
-        ops, rate, mask = _ARITHMETIC, batch.rate, update.decay_mask
-        gains = batch.divide(update.gain).views() if isinstance(update.gain, torch.Tensor) else None
-        for i, (w, x) in enumerate(zip(batch.weights(), update.direction.views(), strict=True)):
-            x = ops.times(gains[i] if gains else update.gain, x)
-            if update.decay:
-                x = ops.combine(1.0, x, update.decay, w.where(mask(x, w), 0) if mask else w)
+        ops, mask = _ARITHMETIC, update.decay_mask
+        numbers = (_by_piece(batch, x) for x in (update.gain, update.decay, batch.rate))
+        pieces = zip(batch.weights(), update.direction.views(), *numbers, strict=True)
+        for w, x, gain, decay, rate in pieces:
+            x = ops.times(gain, x)
+            if isinstance(decay, torch.Tensor) or decay:
+                x = ops.combine(1.0, x, decay, w.where(mask(x, w), 0) if mask else w)
             w.copy_(ops.flush(ops.flush(w) + ops.times(-rate, x)))
 
     def _moves_in_place(self, tensors: list[torch.Tensor], dtype: torch.dtype) -> bool:
@@ -38,6 +39,11 @@ class Exact(Plain):
 
     def _average(self, old: torch.Tensor, new: torch.Tensor, decay: float) -> torch.Tensor:
         return _ARITHMETIC.average(old, new, decay)
+
+
+def _by_piece(batch: Batch, x: Any) -> list[Any]:
+    varies = isinstance(x, torch.Tensor) and x.numel() > 1
+    return batch.divide(x).views() if varies else [x] * len(batch.plan.corners)
 
 
 class _Arithmetic(exact.Exact):

@@ -52,12 +52,17 @@ class Plain:
         if isinstance(gain, torch.Tensor):
             private.foreach_mul_(xs, batch.divide(gain).views())
             gain = 1.0
-        if update.decay:  # A gain that is a number joins the rate, which saves a pass.
-            mask = update.decay_mask
+        decay, mask = update.decay, update.decay_mask
+        if type(decay) is not float or decay:
             decayed = [w.where(mask(x, w), 0) for x, w in zip(xs, ws, strict=True)] if mask else ws
-            private.foreach_add_(xs, decayed, alpha=update.decay / gain)
+            if type(decay) is float:  # A gain that is a number joins the rate, which saves a pass.
+                private.foreach_add_(xs, decayed, alpha=decay / gain)
+            else:
+                for x, w, own in zip(xs, decayed, batch.divide(decay).views(), strict=True):
+                    x.addcmul_(w, own, value=1 / gain)
         if isinstance(rate, torch.Tensor):
-            private.foreach_mul_(xs, rate.reshape(()))
+            is_one = rate.numel() == 1
+            private.foreach_mul_(xs, rate.reshape(()) if is_one else batch.divide(rate).views())
             rate = 1.0
         private.foreach_add_(ws, xs, alpha=-rate * gain)
         if update.factor is not None:

@@ -7,6 +7,7 @@ import torch
 
 from muon_torch import callers
 from muon_torch.checkpoint import resume
+from muon_torch.groups.clock import Clock
 from muon_torch.groups.optimizer import GroupedOptimizer
 from muon_torch.groups.options import Group
 from muon_torch.placement.ddp import Replicas
@@ -61,7 +62,7 @@ class StoredOptimizer(GroupedOptimizer):
                 entries = {key: slots.on_host(entry) for key, entry in entries.items()}
             routes = itertools.chain(self._routes, itertools.repeat(()))
             pairs = zip(saved["param_groups"], routes, strict=False)
-            groups = [resume.packed(*pair, needed) for pair in pairs]
+            groups = [resume.packed(*pair, needed, self._clock.taken) for pair in pairs]
             if self._capturable:  # A distributed checkpoint loads a tensor only into a tensor.
                 groups = [group | {"lr": torch.as_tensor(group["lr"])} for group in groups]
             return {"state": entries, "param_groups": groups}
@@ -93,7 +94,7 @@ class StoredOptimizer(GroupedOptimizer):
                 self._routes = run.routes
                 self._engine.forget()
             loaded.update(placed)
-            self._is_lent = False
+            self._is_lent, self._clock = False, Clock(run.steps)
             return {"state": {}, "param_groups": merged}
 
         with (

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from muon_core.errors import state_misfit
 from muon_core.matrix import Matrix, View
-from muon_core.routing import MUON, Route, Router, rules
+from muon_core.options import check_count
+from muon_core.routing import MUON, Route, Router, factors, rules
 
 VERSION = 3
 KEY = "skipped_steps"
@@ -25,8 +26,8 @@ class Entry(NamedTuple):
     rule: str
     matrix: Sequence[Any] | None  # The fields of the `Matrix` that gives its matrices, under Muon.
     decay: bool
-    lr_scale: float
-    weight_decay_scale: float
+    lr_scale: factors.Factor
+    weight_decay_scale: factors.Factor
     keys: Sequence[str]  # Those of its state.
 
     @classmethod
@@ -48,6 +49,7 @@ class Record(NamedTuple):
     skipped_steps: int
     options: dict[str, Any]  # Those that a group has a key for only while they are on.
     params: dict[str, Entry]  # By name, in their order.
+    steps: int = 0  # How many its schedules have counted.
 
     def encode(self) -> str:
         """Returns terse JSON, since a flattened checkpoint repeats it for each parameter."""
@@ -56,6 +58,8 @@ class Record(NamedTuple):
             "kinds": [entry._asdict() for entry in kinds],
             "params": {name: kinds[entry] for name, entry in self.params.items()},
         }
+        if not self.steps:
+            del fields["steps"]
         return json.dumps({"version": VERSION} | fields, separators=(",", ":"))
 
     def entries(self, routes: Sequence[Route]) -> list[Entry | None]:
@@ -72,15 +76,24 @@ def decode(text: str) -> Record:
     try:
         fields = json.loads(text)
         if (version := fields["version"]) <= VERSION:
-            kinds = [Entry(**kind) for kind in fields["kinds"]]
+            kinds = [_entry(kind) for kind in fields["kinds"]]
             params = {name: kinds[index] for name, index in fields["params"].items()}
-            return Record(int(fields[KEY]), dict(fields["options"]), params)
+            return Record(int(fields[KEY]), dict(fields["options"]), params, _steps(fields))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise state_misfit([f"a group's record in {KEY!r} is damaged ({error!r})"]) from None
     raise ValueError(
         f"The state has format version {version}, and this release reads up to version {VERSION}. "
         "Upgrade muon-twins."
     )
+
+
+def _entry(fields: Mapping[str, Any]) -> Entry:
+    entry, names = Entry(**fields), ("lr_scale", "weight_decay_scale")
+    return entry._replace(**{x: factors.stored(x, fields[x], tuple(entry.shape)) for x in names})
+
+
+def _steps(fields: Mapping[str, Any]) -> int:
+    return check_count("steps", fields["steps"]) if "steps" in fields else 0
 
 
 def resumed(route: Route, saved: Entry, router: Router) -> tuple[Route, Mapping[str, Any]]:

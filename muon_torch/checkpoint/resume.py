@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from muon_core.errors import state_misfit
-from muon_core.options import DEFAULTS, OPTION_NAMES, Options
+from muon_core.options import DEFAULTS, NUMBERS, OPTION_NAMES, Options
 from muon_core.routing import Route, Router
 from muon_core.variants import VARIANTS
 from muon_torch.checkpoint import migrations, record
 from muon_torch.describe import layers
-from muon_torch.groups.keys import HalfName
-from muon_torch.groups.options import Group
+from muon_torch.groups.keys import FUNCTION, HalfName
+from muon_torch.groups.options import Group, schedules
 from muon_torch.placement.source import Held
 from muon_torch.placement.sources import held_by
 from muon_torch.state import adam_form, slots
 
-# A function cannot be stored, so loading keeps the optimizer's own.
-_FUNCTION = "a function"
+# These may be functions, which cannot be stored. So loading keeps the optimizer's own.
+_MAY_BE_FUNCTIONS = ("scaling", *NUMBERS)
 # A group has a key for these only while they are on.
 _OPTIONAL = tuple(name for name in OPTION_NAMES if name not in DEFAULTS.stored())
 _KEYWORD_OF_SLOT = {"master": "master_weights"} | {
@@ -35,13 +35,12 @@ class Resumed(NamedTuple):
     groups: list[Group]  # The saved ones, with their options complete.
     routes: list[list[Route]]
     keys: list[Sequence[str]]  # For each route, the keys of its saved state, if those are known.
+    steps: int = 0  # How many its schedules had counted.
 
 
-def packed(group: Group, routes: Sequence[Route], entries: Mapping[Any, Any]) -> Group:
+def packed(group: Group, routes: Sequence[Route], entries: Mapping[Any, Any], steps: int) -> Group:
     """Returns one of torch's packed groups as it is saved. The `entries` must be loaded with it."""
-    group = dict(group)
-    if callable(group.get("scaling")):
-        group["scaling"] = _FUNCTION
+    group = dict(group) | {x: FUNCTION for x in _MAY_BE_FUNCTIONS if callable(group.get(x))}
     if isinstance(group.get("name"), HalfName):
         group["name"] = str(group["name"])
     if record.KEY in group:  # A drop-in's groups have their original's keys, and no others.
@@ -49,7 +48,7 @@ def packed(group: Group, routes: Sequence[Route], entries: Mapping[Any, Any]) ->
         held = held if len(held) == len(routes) else [[]] * len(routes)  # Flat tensors.
         params = {r.param.name: record.Entry.of(r, x) for r, x in zip(routes, held, strict=True)}
         options = {name: group[name] for name in _OPTIONAL if name in group}
-        group[record.KEY] = record.Record(group[record.KEY], options, params).encode()
+        group[record.KEY] = record.Record(group[record.KEY], options, params, steps).encode()
     return group
 
 
@@ -83,12 +82,14 @@ def resumed(
     else:
         records = migrations.records(saved, routed, router)
 
-    run, conflicts = Resumed([], [], []), {}
+    run, conflicts = Resumed([], [], [], max(x.steps for x in records)), {}
     for group, then, now, routes in zip(saved, records, groups, routed, strict=True):
         group = migrations.group(then.options | group | {record.KEY: then.skipped_steps})
         for variant in VARIANTS:
             if variant.must_agree and variant.is_on(now) and variant.keyword not in group:
                 conflicts[variant.keyword] = f"{variant.keyword} was off"
+        if now.get("adam_eps_root") and "adam_eps_root" not in group:
+            conflicts["adam_eps_root"] = "adam_eps_root was 0"
         run.groups.append(group)
         run.routes.append([])
         for route, entry in zip(routes, then.entries(routes), strict=True):
@@ -158,14 +159,16 @@ def merged(saved: Group, ours: Group) -> Group:
     kept: dict[str, Any] = {key: ours[key] for key in ours.keys() & {"param_names"}}
     if isinstance(ours.get("name"), HalfName):
         kept["name"] = ours["name"]
-    if saved.get("scaling") == _FUNCTION:
-        if not callable(ours.get("scaling")):
+    for name in (x for x in _MAY_BE_FUNCTIONS if saved.get(x) == FUNCTION):
+        if not callable(ours.get(name)):
+            is_adams = name == "weight_decay" and ours.get("use_muon") is False
+            keyword = "adam_weight_decay" if is_adams else name
             raise ValueError(
-                "The state was saved with a function as its scaling, and cannot hold that. Build "
-                "the optimizer with the same function as scaling, and load again."
+                f"The state was saved with a function as its {keyword}, and cannot hold that. "
+                f"Build the optimizer with the same function as {keyword}, and load again."
             )
-        kept["scaling"] = ours["scaling"]
-    return ours | saved | kept
+        kept[name] = ours[name]
+    return ours | saved | kept | schedules(ours)
 
 
 def _differences(saved: Mapping[str, Any], group: Mapping[str, Any], index: int) -> list[str]:

@@ -26,7 +26,7 @@ from muon_torch.state import adam_form, slots
 from muon_torch.state.on_demand import peek
 from muon_torch.variants.hooks import Context
 
-# Schedulers may move the numbers, and no plan depends on them.
+# Schedulers may move the numbers, and a plan depends at most on whether one is zero.
 _FIXED = operator.attrgetter(*(name for name in OPTION_NAMES if name not in NUMBERS))
 _TRAINABLE = operator.attrgetter("requires_grad")
 
@@ -192,7 +192,10 @@ def _signature(call: Call, options: Sequence[Options]) -> Any:
     return (
         [*map(id, call.held), *map(_TRAINABLE, call.held)],
         [len(group["params"]) for group in call.groups],
-        [(_FIXED(x), x.cautious_weight_decay and x.weight_decay > 0) for x in options],
+        [
+            (_FIXED(x), x.cautious_weight_decay and x.weight_decay > 0, x.adam_eps_root is None)
+            for x in options
+        ],
         call.clip,
         call.bucket_bytes,
     )
@@ -201,7 +204,7 @@ def _signature(call: Call, options: Sequence[Options]) -> Any:
 def _idle(member: Member) -> Member:
     """Returns what stands for a parameter with no gradient: entries that a variant may rescale."""
     hooks = tuple(hooks for hooks in member.hooks if member.name in hooks.always_updates)
-    route = dataclasses.replace(member.route, rule=ADAMW)
+    route = dataclasses.replace(member.route, rule=ADAMW, lr_scale=1.0, decay_scale=1.0)
     return dataclasses.replace(member, route=route, hooks=hooks)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from muon_core.options import NUMBERS
+
 NOT_WARM = (
     "A CUDA graph cannot capture Muon's first step, or the first after its parameters or options "
     "have changed. Take one ordinary step before the capture."
@@ -87,6 +89,11 @@ def check(options: Mapping[str, Any]) -> None:
                 f"{keyword}=True has the host wait for the {what}, which a CUDA graph cannot "
                 "capture. Turn it off, or do not capture the step."
             )
+    for keyword in (name for name in NUMBERS if callable(options.get(name))):
+        raise ValueError(
+            f"{keyword} is a function of the step, and a CUDA graph would keep one of its values "
+            "in every replay. Give it a number, or do not capture the step."
+        )
 
 
 def _is_on(rate: Any, device: torch.device) -> bool:

@@ -105,8 +105,8 @@ class Engine:
         if binding is None or (tensors := binding.read(call)) is None:
             raise ValueError(capture.NOT_WARM)
         having, lacking, _, _, unsure = (x > 0 for x in binding.gradients)
-        for options in binding.settings[0]:
-            capture.check(vars(options))
+        for options in (*map(vars, binding.settings[0]), *call.groups):
+            capture.check(options)
         # Without capturable=True a local step may leave parameters out, as torch's optimizers do.
         for i in np.flatnonzero(unsure & lacking) if call.capturable or binding.sync_groups else ():
             raise ValueError(capture.NO_GRADIENT.format(binding.members[i].name))

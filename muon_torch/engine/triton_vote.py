@@ -18,6 +18,7 @@ from muon_torch.ranks.agreement import SyncGroup, unanimous
 
 # These reach no kernel, or as numbers only.
 _UNCHECKED = (*NUMBERS, "scaling", "ns_coefficients", "ns_steps", "skip_nonfinite", "offload_state")
+_LARGE_ROOT = 0.25  # An `adam_eps_root` that shows beside the stand-ins' gradients.
 
 
 def uses_of(members: Sequence[Member], rates: Sequence[Any], is_clipped: bool) -> list[Use] | None:
@@ -73,11 +74,13 @@ def _stages(member: Member, rate: Any) -> Stages:
     grad, hooks = gradient(held), [hooks.variant.name for hooks in member.hooks]
     # The stand-in always decays, and a parameter that does not gets the kernel without the mask.
     options = vars(member.options) | {"cautious_weight_decay": "cautious" in hooks}
+    has_root = member.options.adam_eps_root and not member.is_muon
+    root = [("adam_eps_root", _LARGE_ROOT)] if has_root else []
     return Stages(
         held.dtype,
         (held if grad is ABSENT else grad).dtype,
         rate.dtype if isinstance(rate, torch.Tensor) and rate.device == held.device else None,
-        tuple(x for x in options.items() if x[0] not in _UNCHECKED),
+        (*(x for x in options.items() if x[0] not in _UNCHECKED), *root),
     )
 
 

@@ -61,7 +61,7 @@ def joined(
     if muon["lr"] is not adamw["lr"] or adamw["weight_decay"] not in (0, muon["weight_decay"]):
         return halves
     live = {x: r for x, r in routed.routes.items() if r.rule != FROZEN}
-    decays = {MUON: True, ADAMW: adamw["weight_decay"] > 0 or not muon["weight_decay"]}
+    decays = {MUON: True, ADAMW: bool(adamw["weight_decay"]) or not muon["weight_decay"]}
     routes = [replace(r, decay=r.decay and decays[r.rule]) for r in live.values()]
     own = {"params": [*live], "param_names": [r.param.name for r in routes], "use_muon": None}
     name = {"name": routed.given["name"]} if "name" in routed.given else {}

@@ -7,6 +7,9 @@ from typing import Any
 
 _EPSILONS = "eps", "adam_eps"
 
+# What a checkpoint has in place of a function, which it cannot hold.
+FUNCTION = "a function"
+
 
 class ParamGroup(dict[str, Any]):
     """A group that answers for "capturable" without holding that key.
@@ -16,7 +19,7 @@ class ParamGroup(dict[str, Any]):
     """
 
     capturable = False
-    watcher: weakref.WeakMethod | None = None  # The optimizer sees each new "lr" or "params" first.
+    watcher: weakref.WeakMethod | None = None  # It sees a new "lr", "params" or record first.
 
     def __missing__(self, key: str) -> bool:
         if key != "capturable":
@@ -24,10 +27,14 @@ class ParamGroup(dict[str, Any]):
         return self.capturable
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if key == "skipped_steps" and isinstance(value, str):  # It was copied from a saved group.
-            value = json.loads(value)[key]
-        if key in ("lr", "params") and self.watcher and (watch := self.watcher()):
+        is_saved = type(value) is str  # DeepSpeed copies a saved group's items into ours.
+        if is_saved and value == FUNCTION and callable(self.get(key)):
+            return
+        is_record = is_saved and key == "skipped_steps"
+        if (is_record or key in ("lr", "params")) and self.watcher and (watch := self.watcher()):
             value = watch(self, key, value)
+        if is_record:
+            value = json.loads(value)[key]
         is_adams = key in _EPSILONS and self.get("use_muon") is False
         super().update(dict.fromkeys(_EPSILONS if is_adams else (key,), value))
 

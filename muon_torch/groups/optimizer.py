@@ -1,7 +1,9 @@
 """The part of the optimizer that keeps its groups, and the route of each parameter."""
 
 import functools
+import json
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from muon_torch import callers
 from muon_torch.describe import layers, owners
 from muon_torch.engine import Engine
 from muon_torch.groups import deepspeed, halves, options, replaced, routing
+from muon_torch.groups.clock import Clock
 from muon_torch.groups.keys import ParamGroup
 from muon_torch.groups.options import Group
 from muon_torch.groups.rates import SharedRate
@@ -135,7 +138,10 @@ class GroupedOptimizer(torch.optim.Optimizer):
         """Sees what is about to be put into a group, and returns what is to be put there."""
         if key == "lr":
             return self._engine.rates.assigned(self.param_groups, group, value)
-        self._is_deepspeed_starting()  # It is the first that we hear of being wrapped.
+        if key == "skipped_steps":
+            self._clock = Clock(json.loads(value).get("steps", 0))
+        else:
+            self._is_deepspeed_starting()  # It is the first that we hear of being wrapped.
         return value
 
     def _is_deepspeed_starting(self) -> bool:
@@ -191,6 +197,19 @@ class GroupedOptimizer(torch.optim.Optimizer):
         """Returns the groups that a step works on, and their routes."""
         return self.param_groups, self._routes
 
+    def _steps_taken(self) -> int:
+        """Returns the argument of the schedules in the step that is about to be taken."""
+        entries = (peek(self.state, x) for x in held_by(self.param_groups))
+        return self._clock.read(self._flat_key(), (x["step"] for x in entries if "step" in x))
+
+    def _flat_key(self) -> int | None:
+        held = held_by(self.param_groups)
+        return id(held[0]) if held and self._sources.is_zero(self.param_groups) else None
+
+    @functools.cached_property
+    def _clock(self) -> Clock:
+        return Clock()
+
     @functools.cached_property
     def _watch(self) -> replaced.Watch:
         return replaced.Watch()
@@ -208,11 +227,11 @@ class GroupedOptimizer(torch.optim.Optimizer):
     def _all_routes(self) -> list[Route]:
         return [route for routes in self._routes for route in routes]
 
-    def _options(self, group: Group) -> Options:
-        """Reads a group's options. The drop-ins spell them differently."""
+    def _options(self, group: Group, steps: Callable[[], int] = lambda: 0) -> Options:
+        """Reads a group's options, with any schedules at `steps()`. The drop-ins have their own."""
         ungrouped = dict(self._ungrouped)
         options.check_unused_keys(group, self.defaults, ungrouped)
-        return options.options({**group, **ungrouped})
+        return options.options({**group, **ungrouped}, steps)
 
 
 def _is_like(new: torch.Tensor | None, old: torch.Tensor) -> bool:

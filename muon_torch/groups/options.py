@@ -1,11 +1,14 @@
 """Reads the options of a parameter group."""
 
 import functools
+import math
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from muon_core.errors import unknown_option
+from muon_core.errors import bad_schedule, unknown_option
 from muon_core.options import DEFAULTS, NUMBERS, OPTION_NAMES, Options, check_number
 
 Group = dict[str, Any]
@@ -17,18 +20,23 @@ NOT_FOR_GROUPS = "{} cannot differ from group to group. Pass it to Muon itself."
 _validated = functools.lru_cache(maxsize=256, typed=True)(Options)
 
 
-def options(group: Group) -> Options:
-    """Returns a group's options as they stand now, validated."""
+def options(group: Group, steps: Callable[[], int] = lambda: 0) -> Options:
+    """Returns a group's options as they stand now, validated. Only a schedule asks for `steps`."""
     found = {name: group[name] for name in OPTION_NAMES if name in group}
     for name in NUMBERS:
-        if isinstance(found.get(name), torch.Tensor):
-            found[name] = found[name].tolist()
+        if name in found and type(found[name]) is not float:
+            found[name] = _number(name, found[name], steps)
     if "weight_decay" in found:
         found["weight_decay"] = scheduled(found["weight_decay"])
     try:
         return _validated(**found)
     except TypeError:  # A list of coefficients cannot be hashed.
         return Options(**found)
+
+
+def schedules(group: Group) -> Group:
+    """Returns those of a group's numbers that are functions of the step."""
+    return {name: group[name] for name in NUMBERS if callable(group.get(name))}
 
 
 def scheduled(value: Any) -> Any:
@@ -57,11 +65,22 @@ def check_unused_keys(group: Group, defaults: Group, ungrouped: Group) -> None:
 
 
 def plain(keywords: Group) -> Group:
-    """Validates options and rates, and returns them as data that `weights_only=True` can load."""
+    """Validates options and rates, and returns them as plain data, but for any functions."""
     rates = {name: keywords[name] for name in ("lr", "adam_lr")}
     for name, rate in rates.items():
         if torch.is_tensor(rate):
             check_number(name, check_number(name, rate).item())
         elif name == "lr" or rate is not None:
             rates[name] = check_number(name, rate)
-    return options(keywords).stored() | rates
+    return options(keywords).stored() | rates | schedules(keywords)
+
+
+def _number(name: str, given: Any, steps: Callable[[], int]) -> Any:
+    if not callable(given):
+        return given.tolist() if hasattr(given, "tolist") else given
+    value = given(steps())
+    if math.prod(getattr(value, "shape", ())) == 1 and hasattr(value, "item"):
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise bad_schedule(name, value)
+    return value

@@ -47,8 +47,9 @@ def by_kernel(
     """Returns the chunks for torch's fused kernel, for Triton's, and for plain operations."""
     fused, launched, plain = [], [], []
     for member in members:
-        is_fused = _can_fuse(member, tensors)
         may_launch = member.iteration.backend is TRITON and has_kernel(member)
+        # With `adam_eps_root`, torch's kernel gives way to its slower operations.
+        is_fused = _can_fuse(member, tensors) and not (may_launch and member.options.adam_eps_root)
         for chunk in of(member):
             if is_fused:
                 fused.append(chunk)
@@ -65,10 +66,11 @@ def has_kernel(member: Member) -> bool:
     dtypes = {member.route.param.dtype, options.adam_dtype or "float32"}
     return (
         member.is_plain_tensor
+        and not member.has_layers
         and member.home.type in ("meta", "cpu" if devices.interprets_triton() else "cuda")
         and not (options.offload_state or options.reproducible or "float64" in dtypes)
         and hooks <= {"cautious", "stochastic"}
-        and bool(hooks or dtypes != {"float32"})
+        and bool(hooks or dtypes != {"float32"} or options.adam_eps_root)
     )
 
 
@@ -110,7 +112,7 @@ def fused(chunks: Sequence[BatchPlan], tensors: Sequence[torch.Tensor]) -> Itera
 def _can_fuse(member: Member, tensors: Sequence[torch.Tensor]) -> bool:
     """Says whether torch's kernel can do all of a parameter's update but for any factors."""
     has_one_type = all(tensors[member.positions[x]].dtype == member.dtype for x in _ARRAYS)
-    in_place = has_one_type and not member.options.offload_state
+    in_place = has_one_type and not (member.options.offload_state or member.has_layers)
     return in_place and all(hooks.variant.only_rescales for hooks in member.hooks)
 
 

@@ -39,6 +39,8 @@ class Member:
         # Its element-wise stages run in this type, on the device of its weights.
         self.dtype: torch.dtype = getattr(torch, working_dtype(self.route.param.dtype))
         self.home, self.device = self.source.held.device, self.source.device
+        # Whether its rate or its decay differs from layer to layer.
+        self.has_layers = tuple in (type(self.route.lr_scale), type(self.route.decay_scale))
         # What the cost model needs beside a shape.
         self.products = self.iteration, platform(self.device), self.route.param.dtype
         self.ns_dtype: torch.dtype = getattr(torch, self.iteration.dtype_on(*self.products[1:]))
@@ -85,6 +87,13 @@ class Member:
             return scale
         ordered = torch.tensor(scale, dtype=self.dtype, device=self.home).permute(self.view.order)
         return ordered.reshape(1, *ordered.shape[len(self.view.batch) :])
+
+    @functools.cached_property
+    def factors(self) -> list[torch.Tensor]:
+        """Its `lr_scale` and `weight_decay_scale`, which broadcast to the whole parameter."""
+        dtype = torch.float64 if self.options.reproducible else self.dtype
+        given = self.route.lr_scale, self.route.decay_scale
+        return [torch.tensor(x, dtype=dtype, device=self.home) for x in given]
 
     @functools.cached_property
     def likeness(self) -> tuple[Any, ...]:

@@ -14,7 +14,8 @@ class Hooks(hooks.Hooks):
 
     def applies_to(self, member: Member) -> bool:
         """Leaves out what does not decay, so that AdamW can use its fused kernel there."""
-        return member.route.decay and member.options.weight_decay * member.route.decay_scale > 0
+        route = member.route
+        return route.decay and member.options.weight_decay > 0 and route.decay_scale != 0
 
     def after(self, batch: Batch, update: Update, sums: Sequence[torch.Tensor]) -> Update:
         """Lets a weight decay only where the direction has its sign."""

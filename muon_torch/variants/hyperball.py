@@ -31,7 +31,7 @@ class Hooks(hooks.Hooks):
         """Gives the direction the length of the weights, and the result their first norm."""
         gain = 1.0 if update.neuron_gain is None else update.neuron_gain
         rate = batch.rate
-        rate = rate.reshape(()) if isinstance(rate, torch.Tensor) else rate
+        rate = rate.reshape(()) if isinstance(rate, torch.Tensor) and rate.numel() == 1 else rate
         sphere = hyperball.step(sums, batch.state["radius"], gain, rate, batch.view, torch)
         batch.state["radius"] = sphere.radius
         factor = batch.local(sphere.factor)

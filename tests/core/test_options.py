@@ -91,6 +91,7 @@ def test_the_public_defaults():
         "adam_b1": 0.9,
         "adam_b2": 0.95,
         "adam_eps": 1e-8,
+        "adam_eps_root": None,
         "adam_weight_decay": 0.0,
         "preconditioning": "frobenius",
         "normuon_b2": 0.95,

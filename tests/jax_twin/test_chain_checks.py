@@ -155,8 +155,8 @@ def clipped(maxima):
 
 BAD_UNDER_VMAP = {
     "ns_coefficients shapes": lambda x: muon(ns_coefficients=(x, -4.0, 2.0)),
-    "lr_scale shapes": lambda x: muon(lr_scale={"*": x}),
-    "weight_decay_scale shapes": lambda x: muon(weight_decay_scale={"*": x}),
+    r"lr_scale\['\*'\]=.*a finite number": lambda x: muon(lr_scale={"*": x * 1j}),
+    r"weight_decay_scale\['\*'\]=": lambda x: muon(weight_decay_scale={"*": x > 0}),
     "learning_rate=.*a real number": lambda x: muon(x * 1j),
     "momentum=.*a real number": lambda x: muon(momentum=x * 1j),
     "schedule.*one real number": lambda x: stepper(muon(lambda _: x * jnp.ones(4)))(model()),

@@ -65,6 +65,7 @@ CASES = {
         torch.float16,
         adam_dtype="bfloat16",
         adam_weight_decay=0.1,
+        adam_eps_root=1e-8,
         **dict.fromkeys(["master_weights", "cautious_weight_decay", "capturable"], True),
     ),
     "int8": lambda: step({"w": (32, 4096)}, torch.bfloat16, ns_steps=1, momentum_dtype="int8"),

@@ -121,6 +121,17 @@ def test_fit_on_a_mesh_and_resume_on_another(keras, tmp_path):
     assert_follows_oracle(model, start, [0.04, 0.03, 0.02, 0.01], clip=0.1, normuon=True)
 
 
+def test_a_schedule_for_the_decay_goes_on_in_a_saved_model(keras, tmp_path):
+    decay = keras.optimizers.schedules.PolynomialDecay(3.0, 3, 0.0)
+    model = network(keras, muon(0.04, weight_decay=decay))
+    start = weights(model)
+    fit(model, slice(12))
+    model.save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    fit(model, slice(12, 24))
+    assert_follows_oracle(model, start, [0.04] * 4, weight_decay=lambda step: 3.0 - step)
+
+
 def test_a_saved_sequential_model_keeps_its_rules_and_state(keras, tmp_path):
     from muon_jax.keras import Muon
 

@@ -204,6 +204,7 @@ def refuses(_):
             "no distributed checkpoints": {"layer_wise": True},
             "cannot follow": {"layer_wise": True, "precision": "bf16", "qk_clip": True},
             "would replace lr": {"lr": 0.1},
+            "would replace the function in weight_decay": {"weight_decay": lambda step: 0.1},
             "'output_layer.weight' has the rule 'frozen'": {"rules": {"output_layer.*": "frozen"}},
             "linear_qvk": {"rules": {"*.linear_qvk.*": "adamw"}},
         }.items():

@@ -45,7 +45,12 @@ def step(batch: Batch, chunks: Sequence[BatchPlan]) -> None:
             *(x.table, addresses.table, float(options.adam_b2)),
             tuple([1.0 - b for b in decays]),
             tuple([math.log(b) if b else -math.inf for b in decays]),
-            *(float(options.adam_eps), *launch.rate(batch), float(batch.decay)),
+            *(
+                float(options.adam_eps),
+                options.adam_eps_root,
+                *launch.rate(batch),
+                float(batch.decay),
+            ),
             *constants,
             *(launch.TYPES[tensors[member.positions[slot]].dtype] for slot in _SLOTS[:3]),
             has_masters="master" in member.positions,

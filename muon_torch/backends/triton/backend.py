@@ -106,7 +106,7 @@ class Triton(Plain):
         """Changes the weights, reading each direction where it lies."""
         gain = update.gain
         by_rows = [x if isinstance(x, torch.Tensor) else None for x in (gain, update.factor)]
-        is_known = update.decay_mask in (None, cautious.agrees)
+        is_known = update.decay_mask in (None, cautious.agrees) and not batch.first.has_layers
         if not is_known or [x for x in by_rows if x is not None and x.shape[-1] > 1]:
             super().apply(batch, update)
             return
