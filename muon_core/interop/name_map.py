@@ -10,6 +10,24 @@ from muon_core.errors import bad_value, nearest
 Names = Mapping[str | tuple[str, ...], str | tuple[str, Sequence[int]]]
 
 
+class Purpose(NamedTuple):
+    """What two models are paired for.
+
+    Attributes:
+        places: What messages call the source and the target.
+        keyword: The argument that holds the map.
+        moves_values: Whether the target must compute what the source did. If only their updates
+            are compared, a window may be flipped, and a cell's second bias needs no partner.
+    """
+
+    places: tuple[str, str] = ("the file", "the model")
+    keyword: str = "names"
+    moves_values: bool = True
+
+
+LOADING = Purpose()
+
+
 class Renaming(NamedTuple):
     """One item of the map.
 
@@ -40,11 +58,11 @@ class NameMap:
     entries: tuple[Renaming, ...] = ()
 
     @classmethod
-    def of(cls, names: Any) -> "NameMap":
+    def of(cls, names: Any, keyword: str = LOADING.keyword) -> "NameMap":
         """Validates the argument as a user gave it."""
         if not isinstance(names, Mapping | None):
-            raise bad_value("names", names, "a dict from JAX names to torch names")
-        return cls(tuple(_renaming(key, value) for key, value in (names or {}).items()))
+            raise bad_value(keyword, names, "a dict from JAX names to torch names")
+        return cls(tuple(_renaming(keyword, *item) for item in (names or {}).items()))
 
     def rename(self, name: str) -> Renamed:
         """Returns what torch calls the JAX parameter `name`."""
@@ -56,10 +74,10 @@ class NameMap:
                     return Renamed(renamed.lstrip("."), part, len(patterns), axes)
         return Renamed(name)
 
-    def problems(self, jax_names: Collection[str]) -> list[str]:
+    def problems(self, jax_names: Collection[str], keyword: str = LOADING.keyword) -> list[str]:
         """Lists the patterns that match nothing."""
         return [
-            f"names has {pattern!r}, which matches no JAX name. The nearest are "
+            f"{keyword} has {pattern!r}, which matches no JAX name. The nearest are "
             f"{nearest(pattern.replace('*', ''), jax_names)}"
             for entry in self.entries
             for pattern in entry.jax
@@ -71,17 +89,18 @@ def _match(pattern: str, name: str) -> re.Match[str] | None:
     return re.match("(.*?)".join(map(re.escape, pattern.split("*"))) + r"(?=\.|$)", name)
 
 
-def _renaming(key: Any, value: Any) -> Renaming:
+def _renaming(keyword: str, key: Any, value: Any) -> Renaming:
     patterns = key if isinstance(key, tuple) else (key,)
     if not (patterns and all(isinstance(pattern, str) for pattern in patterns)):
-        raise bad_value("a key of names", key, "a JAX name, or a tuple of those that torch fuses")
+        wanted = "a JAX name, or a tuple of those that torch fuses"
+        raise bad_value(f"a key of {keyword}", key, wanted)
     with_axes = isinstance(value, tuple | list) and len(value) == 2
     name, axes = value if with_axes else (value, None)
     is_order = isinstance(axes, tuple | list) and set(axes) == set(range(len(axes)))
     if not isinstance(name, str) or (with_axes and not is_order):
         wanted = "a torch name, or one with an order of axes, as in ('mix.w', (1, 0))"
-        raise bad_value(f"names[{key!r}]", value, wanted)
+        raise bad_value(f"{keyword}[{key!r}]", value, wanted)
     if any(pattern.count("*") != name.count("*") for pattern in patterns):
         wanted = "as many * on both sides. Leave the number of a scanned layer out"
-        raise bad_value(f"names[{key!r}]", value, wanted)
+        raise bad_value(f"{keyword}[{key!r}]", value, wanted)
     return Renaming(patterns, name, None if axes is None else tuple(map(int, axes)))

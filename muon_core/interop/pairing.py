@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from muon_core.errors import nearest
-from muon_core.interop.name_map import NameMap, Renamed
+from muon_core.interop import stock
+from muon_core.interop.name_map import LOADING, NameMap, Purpose, Renamed
 from muon_core.interop.record import JAX, Record, Run
 
 Key = tuple[str | int, ...]
 SIDES = FILE, MODEL = 0, 1
-_PLACES = ("the file", "the model")
 
 _MOST_STACKED_AXES = 4  # Without a limit, a name with many numbers would take forever.
 _WEIGHTS = dict.fromkeys(("kernel", "embedding", "scale"), "weight")
@@ -22,7 +22,6 @@ _PROJECTIONS = {
     for word, shorts in {"query": "q", "key": "k", "value": "v", "out": "o output"}.items()
     for short in (word, *shorts.split())
 }
-_FUSED_ATTENTION = re.compile(r"(.*\.|)in_proj_(weight|bias)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,12 +33,16 @@ class Item:
         spellings: Its names, after the name map.
         part: Which part of the parameter it is, if only a part.
         axes: The order of axes that the name map gives it.
+        equal_parts: How many equal parts the parameter has, or 0 if their partners decide.
+        is_cell_bias: Whether it is one of two biases of a recurrent cell, where Flax has one.
     """
 
     record: Record
     spellings: tuple[str, ...]
     part: int | None = None
     axes: tuple[int, ...] | None = None
+    equal_parts: int = 0
+    is_cell_bias: bool = False
 
 
 class Match(NamedTuple):
@@ -58,15 +61,17 @@ class Match(NamedTuple):
     lists: tuple[Key, ...] = ()
 
 
-def pair(file: Run, model: Run, name_map: NameMap) -> tuple[list[Match], list[str]]:
+def pair(
+    file: Run, model: Run, name_map: NameMap, purpose: Purpose = LOADING
+) -> tuple[list[Match], list[str]]:
     """Pairs the parameters, by ever looser spellings, and lists those that it cannot pair."""
     runs, problems = (file, model), []
     renamed: dict[Record, Renamed] = {}
     if file.framework != model.framework:
         in_jax = next(run for run in runs if run.framework == JAX).records
-        problems += name_map.problems([record.name for record in in_jax])
+        problems += name_map.problems([record.name for record in in_jax], purpose.keyword)
         renamed = {record: name_map.rename(record.name) for record in in_jax}
-    pairing = _Pairing([_items(runs[side], runs[1 - side], renamed) for side in SIDES])
+    pairing = _Pairing([_items(runs[side], runs[1 - side], renamed) for side in SIDES], purpose)
     pairing.pair_equals(_exact)
     for spell in (_standard, _loose):
         pairing.pair_equals(spell)
@@ -78,20 +83,26 @@ def pair(file: Run, model: Run, name_map: NameMap) -> tuple[list[Match], list[st
 def _items(run: Run, other: Run, renamed: dict[Record, Renamed]) -> list[Item]:
     """Makes an item of each parameter, or of each part of it that the other side keeps apart."""
     fused = {_standard(r.name): r.parts for r in renamed.values() if r.parts > 1}
-    theirs = (renamed[r].name if r in renamed else r.name for r in other.records)
-    keeps_heads_apart = not any(map(_FUSED_ATTENTION.fullmatch, theirs))
+    theirs = {_loose(renamed[r].name if r in renamed else r.name) for r in other.records}
+
+    def they_have(name: str) -> bool:
+        return any(rest in theirs for _, rest in _unnumbered(_loose(name)))
+
     items = []
     for record in run.records:
+        own = record.name, *record.aliases
         if record in renamed:
             name, part, parts, axes = renamed[record]
             items.append(Item(record, (f"{name}#{part}" if parts > 1 else name,), axes=axes))
         elif parts := max(fused.get(key, 0) for _, key in _unnumbered(_standard(record.name))):
             items += [Item(record, (f"{record.name}#{part}",), part) for part in range(parts)]
-        elif keeps_heads_apart and (match := _FUSED_ATTENTION.fullmatch(record.name)):
-            for part, word in enumerate(("query", "key", "value")):
-                items.append(Item(record, (f"{match[1]}{word}.{match[2]}",), part))
+        elif (apart := stock.parts(record.name, they_have)) and not any(map(they_have, own)):
+            count = len(apart.names)
+            for part, name in enumerate(apart.names):
+                place = part if count > 1 else None
+                items.append(Item(record, (name,), place, None, count, apart.is_cell_bias))
         else:
-            items.append(Item(record, (record.name, *record.aliases)))
+            items.append(Item(record, own))
     return items
 
 
@@ -126,7 +137,8 @@ def _list_name(key: Key) -> Key:
 
 
 class _Pairing:
-    def __init__(self, items: Sequence[list[Item]]) -> None:
+    def __init__(self, items: Sequence[list[Item]], purpose: Purpose) -> None:
+        self._purpose = purpose
         self._free = [dict.fromkeys(side) for side in items]
         self.matches: list[Match] = []
         self.problems: list[str] = []
@@ -174,18 +186,20 @@ class _Pairing:
 
     def unpaired(self) -> list[str]:
         """Lists what is left, each with the names that it may have been meant for."""
-        problems = []
+        problems, places = [], self._purpose.places
         for side in SIDES:
             by_leaf = collections.defaultdict(list)
             for other in self._free[1 - side]:
                 by_leaf[_standard(other.spellings[0])[-1]].append(other.record.name)
             for item in self._free[side]:
+                if item.is_cell_bias and not self._purpose.moves_values:
+                    continue
                 record, spelling = item.record, item.spellings[0].partition("#")[0]
                 words = f"{record.name!r} of shape {record.shape}"
                 words += f", read as {spelling!r}," if spelling != record.name else ""
-                words += f" is in {_PLACES[side]} only"
+                words += f" is in {places[side]} only"
                 if alike := by_leaf[_standard(item.spellings[0])[-1]]:
-                    words += f" (unpaired in {_PLACES[1 - side]}: {nearest(spelling, alike[:50])})"
+                    words += f" (unpaired in {places[1 - side]}: {nearest(spelling, alike[:50])})"
                 problems.append(words)
         return problems
 
@@ -201,9 +215,10 @@ class _Pairing:
         self._take(match.side, match.item, [*match.partners.values()])
 
     def _refuse(self, side: int, item: Item, others: Sequence[Item]) -> None:
+        place = self._purpose.places[side]
         choices = " or ".join(dict.fromkeys(repr(other.record.name) for other in others))
         self.problems.append(
-            f"it is ambiguous whether {item.record.name!r} in {_PLACES[side]} is {choices}"
+            f"it is ambiguous whether {item.record.name!r} in {place} is {choices}"
         )
         self._take(side, item, others)
 

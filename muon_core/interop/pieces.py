@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from muon_core.interop.name_map import LOADING, Purpose
 from muon_core.interop.pairing import FILE, SIDES, Item, Key, Match
 from muon_core.interop.record import Record
 from muon_core.interop.relayout import Link, MisfitError, Order, Piece, link
@@ -13,7 +14,9 @@ from muon_core.interop.relayout import Link, MisfitError, Order, Piece, link
 Couple = list[tuple[Item, Piece]]
 
 
-def links(matches: Sequence[Match], same_framework: bool) -> tuple[list[Link], list[str]]:
+def links(
+    matches: Sequence[Match], same_framework: bool, purpose: Purpose = LOADING
+) -> tuple[list[Link], list[str]]:
     """Returns a link for each pair of pieces, and lists those that do not fit."""
     couples, problems = _unstack(matches)
     if not problems:
@@ -23,7 +26,7 @@ def links(matches: Sequence[Match], same_framework: bool) -> tuple[list[Link], l
     found = []
     for (theirs, source), (ours, target) in couples:
         try:
-            found.append(link(source, target, (theirs.axes, ours.axes), same_framework))
+            found.append(link(source, target, (theirs.axes, ours.axes), same_framework, purpose))
         except MisfitError as misfit:
             problems.append(str(misfit))
     return found, problems
@@ -86,12 +89,17 @@ def _unfuse(couples: Sequence[Couple]) -> list[str]:
             parts.sort(key=lambda couple: couple[side][0].part or 0)
             partners = [couple[1 - side][1] for couple in parts]
             sizes = [math.prod(partner.sizes()) for partner in partners]
-            if not whole.axes or sum(sizes) != math.prod(whole.sizes()) or not all(sizes):
+            size, count = math.prod(whole.sizes()), parts[0][side][0].equal_parts
+            fits = {n * count for n in sizes} == {size} if count else sum(sizes) == size
+            if not (whole.axes and fits and all(sizes)):
                 problems.append(f"{whole} is not {' and '.join(map(str, partners))} fused")
                 continue
             axis = _fused_axis(whole.record, whole.axes)
-            ends = [n * whole.record.shape[axis] // sum(sizes) for n in itertools.accumulate(sizes)]
-            for couple, span in zip(parts, itertools.pairwise([0, *ends]), strict=True):
+            totals = itertools.accumulate(sizes[:1] * count or sizes, initial=0)
+            ends = [n * whole.record.shape[axis] // size for n in totals]
+            for index, couple in enumerate(parts):
+                index = couple[side][0].part or 0 if count else index  # Some may have no partner.
+                span = ends[index], ends[index + 1]
                 couple[side] = couple[side][0], dataclasses.replace(whole, part=(axis, *span))
     return problems
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from muon_core.interop.name_map import Purpose
 from muon_core.interop.record import CONVOLUTION, DENSE, PLAIN, TRANSPOSED, UNKNOWN, Record
 from muon_core.matrix import View
 
@@ -106,25 +107,29 @@ class Link:
 
 
 def link(
-    source: Piece, target: Piece, given: tuple[Order | None, Order | None], same_framework: bool
+    source: Piece,
+    target: Piece,
+    given: tuple[Order | None, Order | None],
+    same_framework: bool,
+    purpose: Purpose,
 ) -> Link:
     """Finds how two pieces correspond. `given` holds the order of axes that a user gave for one."""
     pieces = source, target
     layers = {piece.record.layer for piece in pieces}
     if given != (None, None):
-        orders = [_given_order(*pair) for pair in zip(pieces, given, strict=True)]
+        orders = [_given_order(*pair, purpose) for pair in zip(pieces, given, strict=True)]
     elif _stored_alike(source, target, same_framework):
         orders = [source.axes, target.axes]
     elif TRANSPOSED in layers:
-        raise _undecided(pieces, "frameworks store transposed convolutions in several ways")
+        orders = _transposed_orders(source, target, purpose)
     elif CONVOLUTION in layers and UNKNOWN not in layers and len(source.axes) == len(target.axes):
         orders = [_convolution_order(piece) for piece in pieces]
     elif (one := _sides(source)) and (other := _sides(target)):
-        return _link_matrices(source, target, one, other)
+        return _link_matrices(source, target, one, other, purpose)
     else:
-        orders = [_order_by_shape(source, target), target.axes]
+        orders = [_order_by_shape(source, target, purpose), target.axes]
     if not _regroups(source.sizes(orders[0]), target.sizes(orders[1])):
-        raise _misshapen(pieces)
+        raise _misshapen(pieces, purpose)
     return Link(source, target, *orders)
 
 
@@ -137,9 +142,10 @@ def _stored_alike(source: Piece, target: Piece, same_framework: bool) -> bool:
     return is_plain or min(len(source.axes), len(target.axes)) < 2
 
 
-def _given_order(piece: Piece, order: Order | None) -> Order:
+def _given_order(piece: Piece, order: Order | None, purpose: Purpose) -> Order:
     if order is not None and len(order) != len(piece.axes):
-        raise MisfitError(f"names gives the axes {order}, but {piece} has {len(piece.axes)}")
+        given = f"{purpose.keyword} gives the axes {order}"
+        raise MisfitError(f"{given}, but {piece} has {len(piece.axes)}")
     return piece.axes if order is None else tuple(piece.axes[i] for i in order)
 
 
@@ -147,6 +153,24 @@ def _convolution_order(piece: Piece) -> Order:
     """Returns (out, in, *window), which Flax stores as (*window, in, out)."""
     axes = piece.axes
     return (axes[-1], axes[-2], *axes[:-2]) if piece.record.inputs_first else axes
+
+
+def _transposed_orders(source: Piece, target: Piece, purpose: Purpose) -> list[Order]:
+    """Returns (in, out, *window), as the target has it, but for any flip of the window."""
+    pieces = source, target
+    if purpose.moves_values or target.record.layer != TRANSPOSED:
+        raise _undecided(
+            pieces, "frameworks store transposed convolutions in several ways", purpose
+        )
+    outputs, inputs, *window = _convolution_order(source)
+    usual, swapped = (inputs, outputs, *window), (outputs, inputs, *window)
+    if not source.record.inputs_first or source.sizes(swapped) != target.sizes():
+        return [usual, target.axes]
+    if source.sizes(usual) == target.sizes() and source.sizes([inputs]) != (1,):
+        places = (tuple(map(source.axes.index, order)) for order in (usual, swapped))
+        why = "its axes are {} in Flax by default, and {} with transpose_kernel=True"
+        raise _undecided(pieces, why.format(*places), purpose)
+    return [swapped, target.axes]
 
 
 def _sides(piece: Piece) -> tuple[Order, Order] | None:
@@ -163,21 +187,25 @@ def _sides(piece: Piece) -> tuple[Order, Order] | None:
 
 
 def _link_matrices(
-    source: Piece, target: Piece, one: tuple[Order, Order], other: tuple[Order, Order]
+    source: Piece,
+    target: Piece,
+    one: tuple[Order, Order],
+    other: tuple[Order, Order],
+    purpose: Purpose,
 ) -> Link:
     if (
         min(len(one[1]), len(other[1])) > 1
         and source.record.inputs_first != target.record.inputs_first
     ):
-        raise _undecided((source, target), "both have several input axes")
+        raise _undecided((source, target), "both have several input axes", purpose)
     if not all(
         _regroups(source.sizes(a), target.sizes(b)) for a, b in zip(one, other, strict=True)
     ):
-        raise _misshapen((source, target))
+        raise _misshapen((source, target), purpose)
     return Link(source, target, one[0] + one[1], other[0] + other[1])
 
 
-def _order_by_shape(source: Piece, target: Piece) -> Order:
+def _order_by_shape(source: Piece, target: Piece, purpose: Purpose) -> Order:
     """Returns the only order of the source's axes that gives the target's shape."""
     ones = tuple(a for a in source.axes if source.sizes([a]) == (1,))
     orders = itertools.permutations(a for a in source.axes if a not in ones)
@@ -185,8 +213,8 @@ def _order_by_shape(source: Piece, target: Piece) -> Order:
     if len(fits) == 1:
         return ones + fits[0]
     if math.prod(source.sizes()) != math.prod(target.sizes()):
-        raise _misshapen((source, target))
-    raise _undecided((source, target), "the layer is not recognised")
+        raise _misshapen((source, target), purpose)
+    raise _undecided((source, target), "the layer is not recognised", purpose)
 
 
 def _regroups(a: Sequence[int], b: Sequence[int]) -> bool:
@@ -203,12 +231,13 @@ def _matrix_numbers(view: View) -> np.ndarray:
     return numbers.reshape([view.neuron_shape[a] for a in view.order]).transpose(view.inverse)
 
 
-def _misshapen(pieces: Sequence[Piece]) -> MisfitError:
-    return MisfitError(f"{pieces[0]} in the file does not fit {pieces[1]}")
+def _misshapen(pieces: Sequence[Piece], purpose: Purpose) -> MisfitError:
+    return MisfitError(f"{pieces[0]} in {purpose.places[0]} does not fit {pieces[1]}")
 
 
-def _undecided(pieces: Sequence[Piece], why: str) -> MisfitError:
+def _undecided(pieces: Sequence[Piece], why: str, purpose: Purpose) -> MisfitError:
     return MisfitError(
-        f"it is ambiguous how {pieces[0]} in the file lies in {pieces[1]}, as {why}. Give the "
-        "order of the axes, as in names={jax_name: (torch_name, (1, 0))} for a transpose"
+        f"it is ambiguous how {pieces[0]} in {purpose.places[0]} lies in {pieces[1]}, as {why}. "
+        f"Give the order of the axes, as in {purpose.keyword}={{jax_name: (torch_name, (1, 0))}} "
+        "for a transpose"
     )

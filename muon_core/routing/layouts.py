@@ -18,6 +18,7 @@ from muon_core.routing.records import IN_OUT, OUT_IN, Param
 
 EXPERTS, ATTENTION, CONVOLUTION, FUSED = "experts", "attention", "convolution", "gate and up"
 GROUPED, _NAMED = "grouped convolution", "named axes"
+WITH_HEADS = ATTENTION, _NAMED  # The layers whose third axis is no window.
 
 EXPERT_AXIS = re.compile(r"exp|(\w+_)?experts?")
 _WIDTH_AXIS = re.compile(r"(\w+_)?embed(_\w+)?|(d_)?model|hidden")
@@ -54,7 +55,7 @@ class Features(NamedTuple):
     def of(cls, name: str, shape: Shape, layout: LayerLayout) -> "Features":
         """Counts them in one layer's weight."""
         inputs, outputs = ([shape[axis] for axis in side] for side in sides(layout.matrix))
-        if len(shape) > 2 and layout.layer not in (ATTENTION, _NAMED):
+        if len(shape) > 2 and layout.layer not in WITH_HEADS:
             inputs = inputs[-1:] if leaf(name) in ("kernel", "w") else inputs[:1]
         return cls(math.prod(inputs), math.prod(outputs), len(shape) == 2)
 
@@ -266,6 +267,9 @@ class Layouts:
     def _by_bias(self, name: str) -> LayerLayout | None:
         """Takes the last axes of a kernel for outputs if its bias has just those."""
         shape, bias = self._model.shapes[name], self._model.beside(name, "bias", "b")
+        if leaf(name) == "kernel" and bias == shape[-2:-1] and shape[-1] not in (1, shape[-2]):
+            last = len(shape) - 1  # Only a transposed convolution has its inputs last.
+            return LayerLayout(Matrix((*range(last - 1), last), last - 1), CONVOLUTION)
         if not (bias and leaf(name) in ("kernel", "w") and shape[-len(bias) :] == bias):
             return None
         if len(bias) >= len(shape) or (len(bias) > 1 and bias[0] in (shape[0], bias[1])):

@@ -90,6 +90,8 @@ class Roles:
         outer, word, is_weight = names.words(name)
         if len(shape) < 3 or param.facts.layer or not is_weight:
             return False
+        if (layout := self._layouts[name]) and layout.layer in layouts.WITH_HEADS:
+            return False  # It has a single head.
         if re.search("depthwise|dw", word) and shape[-1] == 1 and leaf(name) != "weight":
             return True  # Keras has the channels before the last axis.
         is_first = len(shape) == 4 and len(outer) < 2 and not self._model.is_in_block(name)
