@@ -1,22 +1,46 @@
 """The `muon-parity` command: do the installed twins agree, on this hardware and these versions?"""
 
 import argparse
+import contextlib
 import importlib.util
 import itertools
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from muon_parity import mesh
 from muon_parity.checks import CHECKS, Check
 
 _REQUIREMENTS = {"jax": ("jax", "optax"), "torch": ("torch",)}
 _PLATFORMS_WITHOUT_FLOAT64 = {"tpu", "mps"}
+# `--quick` keeps the rows that have one of these labels: the paths that a default run can take.
+_QUICK = {
+    *("baseline", "ns_method='gram'", "nesterov=False, scaling='spectral'", "normuon=True"),
+    *("ns_dtype=None", "reproducible=True"),
+}
+
+
+class _Row(NamedTuple):
+    """A check, and on a mesh its layout and the type of JAX's axes."""
+
+    check: Check
+    layout: str = ""
+    axis_type: str = ""
+
+    @property
+    def label(self) -> str:
+        place = f"mesh {self.layout}, {self.axis_type}: " if self.layout else ""
+        return place + self.check.label
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Prints the table, and returns 0 if all agree, 1 on a mismatch, 2 if nothing can be run."""
     args = _parser().parse_args(argv)
+    if not (rows := _rows(args)):
+        _parser().error(f"argument --match: no row has {' or '.join(map(repr, args.match))}")
+    if args.mesh:
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(mesh.SIZE))
     drivers = _drivers(args.only, args.torch_device)
     if not drivers:
         print("muon-parity: no twin is installed, so nothing was checked.", file=sys.stderr)
@@ -29,12 +53,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(driver.describe())
     print(f"\nWorst relative error of an update, over {args.steps} steps at width {args.size}:\n")
     pairs = [" vs ".join(pair) for pair in itertools.combinations([*names, "oracle"], 2)]
-    print(_row("options", "gradients", pairs, "limit", "result"))
+    print(_line("options", "gradients", pairs, "limit", "result"))
 
-    verdicts = [_report(check, drivers, args.size, args.steps) for check in CHECKS]
+    with contextlib.ExitStack() as stack:
+        ranks = None
+        if args.mesh and "torch" in names:
+            from muon_parity.mesh.in_torch import Ranks
+
+            ranks = stack.enter_context(contextlib.closing(Ranks()))
+        verdicts = [
+            _report(row, [_for_row(x, row, ranks) for x in drivers], args.size, args.steps)
+            for row in rows
+        ]
     ran = [verdict for verdict in verdicts if verdict is not None]
     print(f"\n{sum(ran)} of {len(ran)} checks passed.")
-    return 0 if all(ran) else 1
+    return 2 if not ran else 0 if all(ran) else 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,7 +80,27 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--steps", type=_count, default=5, help="steps per check (default: 5)")
     parser.add_argument("--only", choices=list(_REQUIREMENTS), help="check this twin alone")
     parser.add_argument("--torch-device", help="default: torch's accelerator, or else cpu")
+    parser.add_argument("--quick", action="store_true", help="run only the main rows")
+    parser.add_argument(
+        "--match",
+        action="append",
+        metavar="TEXT",
+        help="run the rows that have this text in their options or gradients; may be repeated",
+    )
+    parser.add_argument(
+        "--mesh", action="store_true", help=f"add rows that are sharded over {mesh.SIZE} CPU ranks"
+    )
     return parser
+
+
+def _rows(args: argparse.Namespace) -> list[_Row]:
+    def is_wanted(row: _Row) -> bool:
+        text = f"{row.label} {row.check.gradients}".lower()
+        is_matched = any(word.lower() in text for word in args.match or [""])
+        return is_matched and (not args.quick or row.check.label in _QUICK)
+
+    sharded = [_Row(check, name, axes) for name, axes, check in mesh.CHECKS] if args.mesh else []
+    return [*filter(is_wanted, [*map(_Row, CHECKS), *sharded])]
 
 
 def _count(text: str) -> int:
@@ -84,8 +137,20 @@ def _drivers(only: str | None, torch_device: str | None) -> list[Any]:
     return drivers
 
 
-def _report(check: Check, drivers: Sequence[Any], size: int, steps: int) -> bool | None:
+def _for_row(driver: Any, row: _Row, ranks: Any) -> Any:
+    """Returns the driver, or its like on the row's mesh."""
+    if not row.layout:
+        return driver
+    if driver.name == "torch":
+        return ranks.driver(mesh.LAYOUTS[row.layout])
+    from muon_parity.mesh import in_jax
+
+    return in_jax.driver(mesh.LAYOUTS[row.layout], row.axis_type)
+
+
+def _report(row: _Row, drivers: Sequence[Any], size: int, steps: int) -> bool | None:
     """Runs a check and prints its row. Returns whether it passed, or None if it cannot run."""
+    check = row.check
     cells, passed = ["-"] * (len(drivers) * (len(drivers) + 1) // 2), None
     platforms = {driver.platform() for driver in drivers}
     if check.needs_float64 and (lacking := platforms & _PLATFORMS_WITHOUT_FLOAT64):
@@ -99,13 +164,13 @@ def _report(check: Check, drivers: Sequence[Any], size: int, steps: int) -> bool
             cells = [f"{error:.1e}" if error else "0" for error in errors.values()]
             passed = check.passes(errors)
             result = "ok" if passed else "MISMATCH"
-    print(_row(check.label, check.gradients, cells, f"{check.limit:.0e}", result), flush=True)
+    print(_line(row.label, check.gradients, cells, f"{check.limit:.0e}", result), flush=True)
     return passed
 
 
-def _row(options: str, gradients: str, cells: Sequence[str], limit: str, result: str) -> str:
+def _line(options: str, gradients: str, cells: Sequence[str], limit: str, result: str) -> str:
     errors = "".join(f"{cell:<17}" for cell in cells)
-    return f"{options:<45}{gradients:<11}{errors}{limit:<7}{result}"
+    return f"{options:<44} {gradients:<11}{errors}{limit:<7}{result}"
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from muon_parity.problem import Arrays, twin_options
 
 
 class JaxDriver:
-    """`muon_jax.muon` and the parameters that it updates, on JAX's default device.
+    """`muon_jax.muon` and the parameters that it updates, on the class's `device`.
 
     Args:
         params: The initial weights, under dotted names.
@@ -28,6 +28,7 @@ class JaxDriver:
 
     name = "jax"
     package = muon_jax
+    device: Any = None  # JAX's default.
 
     def __init__(
         self,
@@ -51,10 +52,15 @@ class JaxDriver:
             self.weights = self._tree(params)
             self.state = self.transformation.init(self.weights)
 
-    @staticmethod
-    def platform() -> str:
+    @classmethod
+    def on(cls, device: Any) -> type["JaxDriver"]:
+        """Returns the driver for a device; None means JAX's default."""
+        return type(cls.__name__, (cls,), {"device": device})
+
+    @classmethod
+    def platform(cls) -> str:
         """Returns the kind of device in use: "cpu", "gpu" or "tpu"."""
-        return jax.default_backend()
+        return cls.device.platform if cls.device else jax.default_backend()
 
     @staticmethod
     def describe() -> str:
@@ -107,8 +113,11 @@ class JaxDriver:
             node = tree
             for parent in parents:
                 node = node.setdefault(parent, {})
-            node[leaf] = jax.device_put(np.asarray(array).astype(jnp.dtype(self.dtype)))
+            node[leaf] = self._place(np.asarray(array).astype(jnp.dtype(self.dtype)))
         return tree
+
+    def _place(self, array: np.ndarray) -> jax.Array:
+        return jax.device_put(array, self.device)
 
 
 def _schedule(rate: Any) -> Any:

@@ -56,7 +56,7 @@ class TorchDriver:
         """Returns the driver for a device; None means the accelerator, if there is one."""
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         try:
-            device = torch.zeros(1, device=name or accelerator).device
+            device = torch.zeros(1, device=name or accelerator or "cpu").device
         except (RuntimeError, AssertionError, ImportError) as error:
             raise ValueError(f"torch cannot use the device {name!r}: {error}") from error
         return type(cls.__name__, (cls,), {"device": device})

@@ -1,13 +1,18 @@
 """The `muon-parity` command."""
 
 import importlib.util
+import multiprocessing
+import os
+import re
 import subprocess
 import sys
 
 import pytest
 
-from muon_parity import checks, cli
+from muon_parity import checks, cli, mesh
 from muon_parity.checks import Check
+from muon_parity.mesh import in_jax
+from muon_parity.problem import Problem
 from muon_parity.torch_driver import TorchDriver
 
 SMALL = ["--size", "8", "--steps", "2"]
@@ -114,7 +119,14 @@ def test_checking_nothing_is_not_a_success(missing, argv, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "argv", [["--size", "9"], ["--size", "2"], ["--steps", "0"], ["--torch-device", "abacus"]]
+    "argv",
+    [
+        ["--size", "9"],
+        ["--size", "2"],
+        ["--steps", "0"],
+        ["--torch-device", "abacus"],
+        ["--match", "abacus"],
+    ],
 )
 def test_a_bad_argument_is_named(argv, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -122,3 +134,49 @@ def test_a_bad_argument_is_named(argv, capsys):
     error = capsys.readouterr().err
     assert f"argument {argv[0]}" in error
     assert repr(argv[1]) in error
+
+
+def labels(output):
+    return [line[:45].strip() for line in output.splitlines() if line.endswith(" ok")]
+
+
+def test_quick_runs_the_main_rows(capsys):
+    assert cli.main([*SMALL, "--only", "torch", "--quick"]) == 0
+    assert set(labels(capsys.readouterr().out)) == cli._QUICK
+
+
+def test_match_picks_rows_by_options_or_gradients(capsys):
+    assert cli.main([*SMALL, "--only", "torch", "--match", "DION", "--match", "rank one"]) == 0
+    dion = ["dion_fraction=0.25", "dion_fraction=0.25, normuon=True"]
+    assert labels(capsys.readouterr().out) == ["baseline", *dion]
+
+
+def test_rows_that_cannot_run_are_not_a_success(monkeypatch):
+    monkeypatch.setattr(TorchDriver, "platform", staticmethod(lambda: "mps"))
+    assert cli.main([*SMALL, "--only", "torch", "--match", "float64"]) == 2
+
+
+def test_the_rows_of_a_mesh_are_sharded():
+    problem = Problem.random({"w": (8, 8)})
+    for name, shard in {"FSDP x TP": (4, 4), "HSDP": (4, 8)}.items():
+        weight = in_jax.driver(mesh.LAYOUTS[name], "Auto")(problem.params).weights["w"]
+        assert [x.data.shape for x in weight.addressable_shards] == [shard] * mesh.SIZE
+
+
+@pytest.mark.slow
+@pytest.mark.codegen
+def test_the_mesh_against_real_ranks():
+    command = [sys.executable, "-m", "muon_parity.cli", *SMALL, "--mesh", "--match", "mesh"]
+    environment = {k: x for k, x in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
+    output = subprocess.check_output(command, text=True, env=environment)
+    assert len(labels(output)) == len(mesh.CHECKS)
+    (exact,) = (line.split() for line in output.splitlines() if "reproducible" in line)
+    assert exact[-5] == "0"
+
+
+@pytest.mark.slow
+def test_an_error_on_the_ranks_ends_them_and_fails_its_row(monkeypatch, capsys):
+    monkeypatch.setattr(mesh, "CHECKS", [("HSDP", "Auto", Check({"scaling": "wrong"}))])
+    assert cli.main([*SMALL, "--only", "torch", "--mesh", "--match", "mesh"]) == 1
+    assert re.search(r"ERROR RuntimeError: on rank \d: .*scaling", capsys.readouterr().out)
+    assert not multiprocessing.active_children()

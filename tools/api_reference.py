@@ -25,6 +25,7 @@ MODULES = (
     "muon_torch.interop",
     "muon_torch.hf",
     "muon_torch.megatron",
+    "muon_parity",
 )
 _WIDTH = 100
 _SECTION = re.compile(r"^([A-Z][\w ]*):\n((?:    .*\n|\n(?=    ))+)", re.MULTILINE)
