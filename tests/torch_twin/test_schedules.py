@@ -14,13 +14,16 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.tensor import Replicate, Shard
 
+from muon_kernels import adamw
 from muon_parity.checks import Linear
 from muon_parity.oracle import Rule
 from muon_torch import Muon, compat, explain
+from muon_torch.backends.triton import launch
 from muon_torch.plan import chunks
 from tests.torch_twin.layouts import mesh, placed
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.test_capture import TRITON, Graph, capturing
+from tests.torch_twin.test_triton_auto import as_if_on_a_gpu
 from tests.torch_twin.test_triton_step import launches
 from tests.torch_twin.trial import ADAMW, UNDECAYED, Trial, bag, spelled_out
 
@@ -235,3 +238,18 @@ def _on_a_mesh(options):
 @pytest.mark.parametrize("options", [{}, {"hyperball": True}], ids=str)
 def test_layers_that_lie_on_different_ranks(options):
     run_on_ranks(_on_a_mesh, 4, options)
+
+
+@pytest.mark.slow
+def test_the_first_use_check_notices_a_kernel_that_drops_the_root():
+    place, original = adamw.adamw.arg_names.index("eps_root"), launch.launch
+
+    def without_root(kernel, programs, *arguments, **options):
+        if kernel is adamw.adamw:
+            arguments = *arguments[:place], None, *arguments[place + 1 :]
+        original(kernel, programs, *arguments, **options)
+
+    trial = Trial(bag(w=(4, 4), bias=(8,)), ns_steps=1, **ROOT)
+    trial.model.w.requires_grad_(False)
+    with as_if_on_a_gpu(without_root), pytest.warns(UserWarning, match="differs from the plain"):
+        trial.run(1)
