@@ -40,6 +40,16 @@ def draw(shapes, seed):
     return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
+def run_on_a_mesh(kind, leaves, **options):
+    mesh = make_mesh(AxisType.Auto if kind == "Auto" else AxisType.Explicit, x=2, y=2)
+    trial = Trial(leaves, mesh, **options)
+    tx = trial.muon(param_shardings=trial.shardings)
+    if kind == "manual":
+        update = inside_shard_map(tx.update, mesh, trial.params, tx.init(trial.params))
+        tx = tx._replace(update=update)
+    trial.run(tx)
+
+
 def first_update(params, grads, **options):
     tx = muon_jax.muon(**OPTIONS | options)
     return tx.update(grads, tx.init(params), params)[0]
@@ -70,13 +80,7 @@ def test_a_scanned_layer_moves_as_it_would_alone_at_its_rate(axis):
     ],
 )
 def test_layers_that_lie_on_different_devices(kind, options):
-    mesh = make_mesh(AxisType.Auto if kind == "Auto" else AxisType.Explicit, x=2, y=2)
-    trial = Trial(LEAVES, mesh, **FACTORS | options)
-    tx = trial.muon(param_shardings=trial.shardings)
-    if kind == "manual":
-        update = inside_shard_map(tx.update, mesh, trial.params, tx.init(trial.params))
-        tx = tx._replace(update=update)
-    trial.run(tx)
+    run_on_a_mesh(kind, LEAVES, **FACTORS | options)
 
 
 @pytest.mark.slow
@@ -114,6 +118,28 @@ def test_a_sweep_over_factors_and_scalings():
     for i, x in enumerate(sweep):
         expected = Trial(LEAVES, **options(float(x))).oracle.step(grads)
         assert_close({name: update[i] for name, update in updates.items()}, expected)
+
+
+@pytest.mark.slow
+def test_a_sweep_whose_members_lie_on_different_devices():
+    mesh, trial = make_mesh(members=2), Trial(LEAVES)
+    sweep, grads = np.stack([BY_DEPTH, BY_DEPTH[::-1]]), trial.draw()
+
+    def member(factors):
+        options = {"lr_scale": {"layers.*": factors}, "ensemble_axes": "members"}
+        return first_update(jax.device_get(trial.params), grads, **options, **trial.routing)
+
+    step = jax.shard_map(jax.vmap(member), mesh=mesh, in_specs=P("members"), out_specs=P("members"))
+    updates = jax.jit(step)(jax.device_put(sweep, jax.NamedSharding(mesh, P("members"))))
+    for i, factors in enumerate(sweep):
+        expected = Trial(LEAVES, lr_scale={"layers.*": factors}).oracle.step(grads)
+        assert_close({name: np.asarray(x)[i] for name, x in updates.items()}, expected)
+
+
+def test_scan_axis_says_where_the_layers_are():
+    params = {"layers": {"up": {"kernel": np.ones((4, 4, 4), np.float32)}}}
+    found = muon_jax.explain(params, scan_axis=1, lr_scale={"*": BY_DEPTH}).routes
+    np.testing.assert_array_equal(found["layers.up.kernel"].lr_scale, BY_DEPTH.reshape(1, 4, 1))
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import muon_jax
@@ -18,9 +17,8 @@ from tests.jax_twin.support import (
     Leaf,
     Trial,
     assert_close,
-    inside_shard_map,
-    make_mesh,
 )
+from tests.jax_twin.test_factors import run_on_a_mesh
 
 LEAVES = {
     "w": Leaf((8, 12), P("x")),
@@ -87,6 +85,7 @@ def warm_up(step):
     return 0.3 + 0.2 * step
 
 
+@pytest.mark.slow
 def test_a_skipped_step_is_not_counted():
     trial = Trial(LEAVES, skip_nonfinite=True, **SCHEDULES)
     tx = trial.muon()
@@ -124,13 +123,7 @@ def test_injection_keeps_the_state_that_checkpoints_have():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Explicit", "Auto", "manual"])
 def test_on_a_mesh(kind):
-    mesh = make_mesh(AxisType.Auto if kind == "Auto" else AxisType.Explicit, x=2)
-    trial = Trial(LEAVES, mesh, **SCHEDULES)
-    tx = trial.muon(param_shardings=trial.shardings)
-    if kind == "manual":
-        update = inside_shard_map(tx.update, mesh, trial.params, tx.init(trial.params))
-        tx = tx._replace(update=update)
-    trial.run(tx)
+    run_on_a_mesh(kind, LEAVES, **SCHEDULES)
 
 
 @pytest.mark.slow
