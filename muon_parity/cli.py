@@ -9,15 +9,22 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+# Threads that spin while they wait make small products many times slower on a busy CI machine.
+# The libraries read these when they are loaded.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 from muon_parity import mesh
 from muon_parity.checks import CHECKS, Check
 
 _REQUIREMENTS = {"jax": ("jax", "optax"), "torch": ("torch",)}
 _PLATFORMS_WITHOUT_FLOAT64 = {"tpu", "mps"}
-# `--quick` keeps the rows that have one of these labels: the paths that a default run can take.
+# The rows of `--quick`, by options and gradients. Each costs JAX a compilation of a few seconds.
 _QUICK = {
-    *("baseline", "ns_method='gram'", "nesterov=False, scaling='spectral'", "normuon=True"),
-    *("ns_dtype=None", "reproducible=True"),
+    ("baseline", "gaussian"),
+    ("baseline", "real"),
+    ("ns_dtype=None", "real"),
+    ("reproducible=True", "real"),
 }
 
 
@@ -96,8 +103,9 @@ def _parser() -> argparse.ArgumentParser:
 def _rows(args: argparse.Namespace) -> list[_Row]:
     def is_wanted(row: _Row) -> bool:
         text = f"{row.label} {row.check.gradients}".lower()
+        is_main = (row.check.label, row.check.gradients) in _QUICK
         is_matched = any(word.lower() in text for word in args.match or [""])
-        return is_matched and (not args.quick or row.check.label in _QUICK)
+        return is_matched and (is_main or not args.quick)
 
     sharded = [_Row(check, name, axes) for name, axes, check in mesh.CHECKS] if args.mesh else []
     return [*filter(is_wanted, [*map(_Row, CHECKS), *sharded])]

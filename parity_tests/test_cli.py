@@ -142,7 +142,8 @@ def labels(output):
 
 def test_quick_runs_the_main_rows(capsys):
     assert cli.main([*SMALL, "--only", "torch", "--quick"]) == 0
-    assert set(labels(capsys.readouterr().out)) == cli._QUICK
+    main = ["baseline", "baseline", "ns_dtype=None", "reproducible=True"]
+    assert labels(capsys.readouterr().out) == main
 
 
 def test_match_picks_rows_by_options_or_gradients(capsys):

@@ -148,6 +148,21 @@ def test_a_difference_is_named_and_its_advice_mends_it(llama, routes_only, keywo
     assert_same_update(*llama, **keywords | advice(text))
 
 
+def test_a_rate_for_each_scanned_layer(scanned):
+    keywords = ENCODER | {"lr_scale": {"blocks.mix.*": jnp.array([0.25, 0.5, 1.0])}}
+    text = failure(*scanned, **keywords)
+    assert "h.0.mix.weight and 1 more" in text
+    keywords |= advice(text)
+    assert keywords["lr_scale"]["h.1.mix.bias"] == 0.5
+    assert_same_update(*scanned, **keywords)
+
+
+def test_a_scheduled_decay_counts_though_it_starts_at_zero(routes_only):
+    decay = optax.linear_schedule(0, 0.1, 10, transition_begin=100)
+    assert "  decay  " in failure(*layer(), weight_decay=decay, no_decay=["up.kernel"])
+    assert_same_update(*layer(), no_decay=["up.kernel"])  # Nothing decays, so nothing differs.
+
+
 def test_the_table_is_short_and_keeps_the_users_rules(llama):
     rules = {"*.q_proj.weight": Matrix(split=4), "*.k_proj.*": "muon"}
     own = {"*.v_proj.*": "muon"}
@@ -195,6 +210,7 @@ def test_parameters_without_a_partner_fail(llama):
         ({"lr_scale": None}, "up.weight"),
         ({"adam_b2": 0.99}, "up.bias"),
         ({"adam_eps": 1e-6}, "up.bias"),
+        ({"adam_eps_root": 1e-12}, "up.bias"),
     ],
     ids=str,
 )
@@ -220,6 +236,7 @@ def test_a_coefficient_that_changed_in_both_twins_is_caught_by_the_oracle(monkey
 def test_reproducible_twins_must_agree_to_the_bit(scanned, monkeypatch):
     rate = optax.linear_schedule(1e-3, 0, 7)
     keywords = {"learning_rate": rate, "lr_scale": {"*mix*": 0.3}, "reproducible": True}
+    keywords["momentum"] = optax.linear_schedule(0.85, 0.95, 7)
     assert_same_update(*scanned, **ENCODER, **keywords)
     patch_torch(monkeypatch, reproducible=False)
     assert "  bits  " in failure(*scanned, **ENCODER, **keywords)
@@ -230,6 +247,12 @@ def test_reproducible_twins_must_agree_to_the_bit(scanned, monkeypatch):
     "options",
     [
         {"learning_rate": optax.warmup_cosine_decay_schedule(0, 1e-3, 2000, 10000)},
+        {
+            "momentum": optax.linear_schedule(0.85, 0.95, 4),
+            "normuon_b2": lambda step: 0.9,
+            "adam_b1": optax.linear_schedule(0.5, 0.9, 2),
+            "adam_eps_root": 1e-8,
+        },
         {"learning_rate": 0.0, "adam_b2": 0.999},
         {"ns_dtype": jnp.bfloat16, "momentum_dtype": torch.bfloat16, "adam_dtype": "bfloat16"},
         {"ns_coefficients": "deepseek_v4", "scaling": "original", "cautious_weight_decay": True},

@@ -85,8 +85,8 @@ def _narrowed(record: Record, sides: dict[int, slice]) -> Record:
         record,
         tensors={WEIGHT: (shape, record.dtype)},
         view=record.view and dataclasses.replace(record.view, shape=shape),
-        lr_scale=factors.simplest(pairs.within(record.lr_scale, box)),
-        decay_scale=factors.simplest(pairs.within(record.decay_scale, box)),
+        lr_scale=factors.times(1, pairs.within(record.lr_scale, box)),
+        decay_scale=factors.times(1, pairs.within(record.decay_scale, box)),
     )
 
 

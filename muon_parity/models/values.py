@@ -24,7 +24,7 @@ VALUES, BITS = "values", "bits"
 # These concern whole models. The samples have their routes spelt out, and are on one device.
 _NOT_FOR_SAMPLES = (
     *("no_decay", "strict_rules", "scan_axis", "lr_scale", "weight_decay_scale", "qk_clip"),
-    *("jax_rules", "torch_rules", "param_shardings", "process_group"),
+    *("jax_rules", "torch_rules", "param_shardings", "ensemble_axes", "process_group"),
 )
 # The random bits go by an entry's place in its array, which differs between the twins.
 _RANDOM = ("stochastic_rounding", "adam_dtype")
