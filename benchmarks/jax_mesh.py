@@ -1,13 +1,18 @@
-"""What a step costs its busiest device on JAX meshes, beside `optax.contrib.muon`.
+"""What a step costs its busiest device on JAX meshes, beside the Muons of Optax and MaxText.
 
 Every figure is read from a compiled program whose inputs are only shapes, so nothing is timed and
 no accelerator is needed. The TPU table uses the real TPU compiler (`make tpu-compiler`).
 
     python -m benchmarks.jax_mesh [layouts] [llama] [tpu]
+
+MaxText's is counted where it can be imported. `make test-trainers` installs it for the newest JAX:
+
+    PYTHONPATH=.venv-newest/maxtext .venv-newest/bin/python -m benchmarks.jax_mesh layouts llama
 """
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import math
 import os
@@ -27,7 +32,7 @@ import muon_jax
 from benchmarks import hlo
 from benchmarks.shapes import Shapes, llama, llama3_8b
 
-OURS, PEER = "muon_jax.muon", "optax.contrib.muon"
+OURS, PEER, MAXTEXT = "muon_jax.muon", "optax.contrib.muon", "maxtext.optimizers.muon"
 
 # libtpu lives outside site-packages, so that no other process ever looks for a TPU. With these
 # settings it compiles offline: it asks no metadata server and sends no telemetry.
@@ -92,16 +97,41 @@ LAYOUTS = {
 }
 
 
-def step_cost(
-    optimizer: str, shapes: Shapes, layout: Layout, tpu: str | None = None, **options: Any
-) -> hlo.Cost:
-    """Compiles a float32 step that updates weights and state in place, and returns its cost.
+def transformation(
+    optimizer: str, shardings: dict[str, NamedSharding], axes: tuple[int, int], **options: Any
+) -> Any:
+    """Returns an optimizer that is told all it can use: the matrices' axes, and the shardings."""
+    options = {"learning_rate": 1e-3, "weight_decay": 0.1} | options
+    if optimizer == OURS:
+        rules = {"*": muon_jax.Matrix(*axes)}
+        return muon_jax.muon(rules=rules, param_shardings=shardings, **options)
+    if optimizer == PEER:
+        numbers = dict.fromkeys(shardings, optax.contrib.MuonDimensionNumbers(*axes))
+        return optax.contrib.muon(muon_weight_dimension_numbers=numbers, **options)
+    maxtext = importlib.import_module(MAXTEXT)
+    numbers = {n: maxtext.ShardedMuonDimensionNumbers(*axes, x) for n, x in shardings.items()}
+    return maxtext.muon(muon_weight_dimension_numbers=numbers, use_all_to_all=True, **options)
+
+
+def compile_step(
+    optimizer: str,
+    shapes: Shapes,
+    layout: Layout,
+    tpu: str | None = None,
+    in_place: bool = True,
+    compiler: dict[str, Any] | None = None,
+    **options: Any,
+) -> jax.stages.Compiled:
+    """Compiles a float32 step that updates weights and state in place.
 
     Args:
-        optimizer: `OURS` or `PEER`.
+        optimizer: `OURS`, `PEER` or `MAXTEXT`.
         shapes: The model's weights.
         layout: The mesh, and how the weights lie on it.
         tpu: A TPU topology such as "v5e:2x4". None compiles for simulated CPU devices.
+        in_place: If false, it compiles `update` alone and donates nothing. The compiler can then
+            keep small temporaries in the results' memory.
+        compiler: Options for XLA.
         **options: Keywords for the optimizer.
     """
     sizes = tuple(layout.mesh.values())
@@ -112,32 +142,32 @@ def step_cost(
         for name, (shape, spec) in layout.kernels(shapes).items()
     }
     shardings = {name: param.sharding for name, param in params.items()}
-    inputs, outputs = layout.matrix_axes
-    if optimizer == OURS:
-        options |= {"rules": {"*": muon_jax.Matrix(inputs=inputs, outputs=outputs)}}
-        tx = muon_jax.muon(1e-3, weight_decay=0.1, param_shardings=shardings, **options)
-    else:
-        axes = dict.fromkeys(params, optax.contrib.MuonDimensionNumbers(inputs, outputs))
-        tx = optax.contrib.muon(
-            1e-3, weight_decay=0.1, muon_weight_dimension_numbers=axes, **options
-        )
+    tx = transformation(optimizer, shardings, layout.matrix_axes, **options)
 
     def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        return optax.apply_updates(params, updates) if in_place else updates, state
 
     def like_its_parameter(path: Any, _: Any) -> NamedSharding:
         return shardings.get(getattr(path[-1], "key", ""), NamedSharding(mesh, PartitionSpec()))
 
     state = jax.eval_shape(tx.init, params)
     kept = (shardings, jax.tree.map_with_path(like_its_parameter, state))
+    donated = (0, 1) if in_place else ()
     jitted = jax.jit(
-        step, in_shardings=(*kept, shardings), out_shardings=kept, donate_argnums=(0, 1)
+        step, in_shardings=(*kept, shardings), out_shardings=kept, donate_argnums=donated
     )
     state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
+    return jitted.lower(params, state, params).compile(compiler)
+
+
+def step_cost(
+    optimizer: str, shapes: Shapes, layout: Layout, tpu: str | None = None, **options: Any
+) -> hlo.Cost:
+    """Returns the cost of the step that `compile_step` makes of these arguments."""
     # The program never runs, so its machine code need not be good. No count depends on that.
     quickly = None if tpu else {"xla_backend_optimization_level": 0}
-    return hlo.measure(jitted.lower(params, state, params).compile(quickly))
+    return hlo.measure(compile_step(optimizer, shapes, layout, tpu, compiler=quickly, **options))
 
 
 def step_cost_in_subprocess(
@@ -167,16 +197,20 @@ def _serve() -> None:
     print(json.dumps(vars(step_cost(optimizer, shapes, Layout(**layout), tpu, **options))))
 
 
+def _has_maxtext() -> bool:
+    return importlib.util.find_spec("maxtext") is not None
+
+
 def print_table(
     title: str, rows: dict[str, tuple[Shapes, Layout]], *, large: bool, tpu: str | None = None
 ) -> None:
-    """Prints both optimizers' costs for each row, in TFLOP and GB if `large`, else GFLOP and MB."""
+    """Prints each optimizer's costs for each row, in TFLOP and GB if `large`, else GFLOP and MB."""
     flops, size, unit = ("TFLOP", "GB", 1e9) if large else ("GFLOP", "MB", 1e6)
     print(f"\n### {title}\n")
     print(f"| layout | optimizer | {flops} | collectives | {size} moved | temporary {size} |")
     print("|---|---|--:|--:|--:|--:|")
     for name, (shapes, layout) in rows.items():
-        for optimizer in (OURS, PEER):
+        for optimizer in (OURS, PEER, MAXTEXT) if _has_maxtext() else (OURS, PEER):
             cost = step_cost_in_subprocess(optimizer, shapes, layout, tpu)
             print(
                 f"| {name} | `{optimizer}` | {cost.flops / unit / 1e3:.2f} "
@@ -196,6 +230,8 @@ def main() -> None:
         parser.error(f"Unknown tables {unknown}. Choose from {known}.")
 
     print(f"One step on the busiest device: JAX {jax.__version__}, Optax {optax.__version__}.")
+    if not _has_maxtext():
+        print("MaxText is not on the path, and is left out.")
     if "layouts" in tables:
         layouts = {"one device": ONE_DEVICE} | LAYOUTS
         rows = {name: (llama(8), layout) for name, layout in layouts.items()}

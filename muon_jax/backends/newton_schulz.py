@@ -1,5 +1,6 @@
 """Newton-Schulz on whole slabs on one device: batches by shape, in chunks of bounded memory."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from muon_core.grouping import positions_by
@@ -15,7 +17,14 @@ from muon_core.newton_schulz.plan import NSPlan, ns_plan, shared_launches
 from muon_core.options import Iteration
 from muon_jax import backends
 from muon_jax.backends.products import Products
-from muon_jax.backends.stacking import end_to_end, stack, unstack
+from muon_jax.backends.stacking import FEW, LARGE, end_to_end, stack, unstack
+
+# For many small matrices on a CPU: the elements that are worth a lane, and a batch of their own.
+_LANE, _LEAST_BATCH = 2**18, 2**15
+# The batches of a lane. More need less memory, but each is an iteration to compile.
+_TURNS = 3
+# The elements that iterate at once. JAX 0.12 wakes threads for a batch of products, at a loss.
+_SMALL_CHUNK = 2**14 if jax.__version_info__ < (0, 12) else 2**12
 
 
 def orthogonalize_slabs(
@@ -34,9 +43,25 @@ def orthogonalize_slabs(
     stored = [x.mT if form.transposed else x for x, form in zip(pieces, forms, strict=True)]
     keys = [(x.shape[1:], x.dtype, form.by_columns) for x, form in zip(stored, forms, strict=True)]
     groups: list[_Group] = []
+    small: list[_Group] = []
     for (shape, dtype, by_columns), same in positions_by(keys).items():
         plan = ns_plan(*shape, iteration, platform, dtype.name)
-        groups += _groups(same, [len(stored[i]) for i in same], plan, by_columns)
+        is_small = plan.lanes > 1 and len(same) > FEW and all(stored[i].size < LARGE for i in same)
+        found = _groups(same, [len(stored[i]) for i in same], plan, by_columns)
+        (small if is_small else groups).extend(found)
+
+    def keep(places: list[int], results: Sequence[jax.Array]) -> None:
+        for i, x in zip(places, results, strict=True):
+            pieces[i] = (x.mT if forms[i].transposed else x).astype(stored[i].dtype)
+
+    for turns in _lanes(small, stored):
+        batch = None
+        for same, _, plan, by_columns in turns:
+            xs = [stored[i] for i in same]
+            batch = stack(xs, platform, batch, singly=True)
+            batch = _in_chunks(batch, eps, iteration, plan, platform, by_columns)
+            keep(same, unstack(batch, xs, platform, singly=True))
+
     batches: Sequence[Any] = [None]
     for launch in shared_launches([(x.matrices / x.plan.chunk, x.plan) for x in groups]):
         places, _, (plan, *_), turned = zip(*(groups[at] for at in launch), strict=True)
@@ -51,8 +76,7 @@ def orthogonalize_slabs(
         else:
             batches = _together(batches, iteration, plan, turned)
         for same, batch, xs in zip(places, batches, parts, strict=True):
-            for i, x in zip(same, unstack(batch, xs, platform), strict=True):
-                pieces[i] = (x.mT if forms[i].transposed else x).astype(stored[i].dtype)
+            keep(same, unstack(batch, xs, platform))
     done = iter(pieces)
     return [
         view.join(list(itertools.islice(done, len(cut))), jnp.concatenate)
@@ -81,6 +105,26 @@ def _groups(places: list[int], counts: list[int], plan: NSPlan, by_columns: bool
         groups[-1].places.append(place)
         groups[-1] = groups[-1]._replace(matrices=groups[-1].matrices + count)
     return groups
+
+
+def _lanes(groups: Sequence[_Group], arrays: Sequence[jax.Array]) -> list[list[_Group]]:
+    """Deals many small matrices to a CPU's cores, each of which takes its batches in turn.
+
+    One batch for each shape would hold all of them several times over, and outgrow the cache.
+    """
+    total = sum(arrays[i].size for group in groups for i in group.places)
+    count = min(max(2, total // _LANE), max((x.plan.lanes for x in groups), default=0))
+    lanes: list[list[_Group]] = [[] for _ in range(count)]
+    for places, matrices, plan, by_columns in groups:
+        size = math.prod(arrays[places[0]].shape[1:])
+        plan = dataclasses.replace(plan, lanes=1, chunk=max(1, _SMALL_CHUNK // size))
+        batches = math.ceil(matrices * size / max(_LEAST_BATCH, total / (count * _TURNS)))
+        for same in np.array_split(places, min(batches, len(places))):
+            idlest = min(lanes, key=lambda lane: sum(x.matrices * x.plan.flops for x in lane))
+            idlest.append(
+                _Group(same.tolist(), sum(len(arrays[i]) for i in same), plan, by_columns)
+            )
+    return lanes
 
 
 class _Form(NamedTuple):

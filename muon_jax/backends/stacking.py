@@ -9,14 +9,22 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+# A CPU joins up to `FEW` parts in one pass. Parts of `LARGE` elements are worth a copy each.
+FEW = 8
+LARGE = 2**19
 # More than `MANY` small parts go in runs, which share their kernels.
 MANY = 128
 _RUN = 32
 
 
-def stack(parts: Sequence[jax.Array], platform: str, previous: jax.Array | None) -> jax.Array:
-    """Returns `jnp.concatenate(parts)`, if it can in the memory that the `previous` batch frees."""
-    if len(runs := _runs(parts, platform)) == 1:
+def stack(
+    parts: Sequence[jax.Array], platform: str, previous: jax.Array | None, singly: bool = False
+) -> jax.Array:
+    """Returns `jnp.concatenate(parts)`, if it can in the memory that the `previous` batch frees.
+
+    It can if the parts are copied in several runs, which `singly` asks for.
+    """
+    if len(runs := _runs(parts, platform, singly)) == 1:
         return jnp.concatenate(parts)
     filler = 0 if previous is None else _after(lax.stop_gradient(previous[0, 0, 0]))
     batch = jnp.full((sum(map(len, parts)), *parts[0].shape[1:]), filler, parts[0].dtype)
@@ -34,9 +42,11 @@ def end_to_end(parts: Sequence[jax.Array]) -> jax.Array:
     return rows.reshape(-1, *parts[0].shape[1:])
 
 
-def unstack(batch: jax.Array, parts: Sequence[jax.Array], platform: str) -> Sequence[jax.Array]:
+def unstack(
+    batch: jax.Array, parts: Sequence[jax.Array], platform: str, singly: bool = False
+) -> Sequence[jax.Array]:
     """Undoes `stack(parts)`."""
-    if len(runs := _runs(parts, platform)) == 1:
+    if len(runs := _runs(parts, platform, singly)) == 1:
         return lax.split(batch, [len(part) for part in parts])
     pieces: list[jax.Array] = []
     for start, run in zip(_starts(runs), runs, strict=True):
@@ -48,7 +58,7 @@ def unstack(batch: jax.Array, parts: Sequence[jax.Array], platform: str) -> Sequ
 
 def members(stacked: jax.Array, platform: str) -> list[jax.Array]:
     """Returns `jnp.unstack(stacked)`, for which a CPU then compiles a single kernel."""
-    if platform != "cpu" or len(stacked) <= 8:
+    if platform != "cpu" or len(stacked) <= FEW:
         return list(jnp.unstack(stacked))
     return [
         lax.dynamic_index_in_dim(stacked, i, keepdims=False, allow_negative_indices=False)
@@ -56,14 +66,14 @@ def members(stacked: jax.Array, platform: str) -> list[jax.Array]:
     ]
 
 
-def _runs(parts: Sequence[jax.Array], platform: str) -> list[Sequence[jax.Array]]:
+def _runs(parts: Sequence[jax.Array], platform: str, singly: bool) -> list[Sequence[jax.Array]]:
     """Divides the parts into those that are copied together.
 
     On a CPU, XLA copies each of more than 8 parts twice to join them, so large ones go alone. It
     also compiles a kernel for each constant offset, so many small ones go in runs.
     """
     length = len(parts)
-    if platform == "cpu" and len(parts) > 8 and parts[0].size >= 2**19:
+    if singly or (platform == "cpu" and len(parts) > FEW and parts[0].size >= LARGE):
         length = 1
     elif platform == "cpu" and len(parts) > MANY:
         length = _RUN

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,9 @@ from muon_jax.params.ops import Ops
 Arrays = list[jax.Array]
 # What an owner does with whole slabs. It also takes their views, eps, iteration and platform.
 OnOwner = Callable[[Sequence[jax.Array], Sequence[View], Any, Iteration, str], list[jax.Array]]
+
+# The elements of a device's shards that a CPU sends at once. Each load is an iteration to compile.
+_CPU_LOAD, _MOST_LOADS = 2**27, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,12 +102,12 @@ def _share(
     iteration = dataclasses.replace(plan.iteration, dtype=plan.iteration.dtype_on(platform, dtype))
     plan = dataclasses.replace(plan, iteration=iteration)
     wire_dtype = iteration.dtype if iteration.dtype in HALF_DTYPES else dtype
-    members, is_int8 = positions_by(kind_of), plan.transit.int8
+    members, is_int8 = _loads(slabs, kind_of, group.size, platform), plan.transit.int8
 
-    def outward(kind: wire.Kind, parts: Arrays) -> jax.Array:
+    def outward(kind: wire.Kind, parts: Arrays, previous: jax.Array | None) -> jax.Array:
         if not is_int8:
-            return jnp.concatenate([wire.encode(x, wire_dtype) for x in parts])
-        x = jnp.concatenate(parts)
+            return _join([wire.encode(x, wire_dtype) for x in parts], platform, previous)
+        x = _join(parts, platform, previous)
         return wire.encode_int8(x, transit.peaks(kind, group.shards, x, lines.COLUMNS), scalars[1])
 
     def homeward(kind: wire.Kind, x: jax.Array, *figures: jax.Array) -> Results:
@@ -122,44 +125,81 @@ def _share(
         done = _own(whole, [kinds[i] for i in received], scalars[0], plan, platform)
         return {i: homeward(kinds[i], *x) for i, x in zip(received, done, strict=True)}
 
-    results: dict[wire.Kind, list[Results]] = {kind: [] for kind in members}
-    left: dict[wire.Kind, jax.Array] = {}
+    results: dict[_Load, list[Results]] = {load: [] for load in members}
+    left: dict[_Load, jax.Array] = {}
+    previous = None
     # An owner takes all kinds at once only if they may share launches.
     shares = iteration.shares_on(platform, dtype)
-    for kinds in [[*members]] if shares else [[kind] for kind in members]:
-        even: dict[wire.Kind, jax.Array] = {}
-        for kind in kinds:
-            stack = outward(kind, [slabs[i] for i in members[kind]])
+    for loads in [[*members]] if shares else [[load] for load in members]:
+        even: dict[_Load, jax.Array] = {}
+        for load in loads:
+            stack = outward(load.kind, [slabs[i] for i in members[load]], previous)
             if count := len(stack) - len(stack) % group.size:
-                even[kind] = stack[:count]
+                even[load] = stack[:count]
             if count < len(stack):
-                left[kind] = stack[count:]
-        done = even_round(group, [*even.values()], functools.partial(work, [*even]))
-        for kind, x in zip(even, done, strict=True):
-            results[kind].append(x)
+                left[load] = stack[count:]
+        kinds = [load.kind for load in even]
+        done = even_round(group, [*even.values()], functools.partial(work, kinds))
+        for load, x in zip(even, done, strict=True):
+            results[load].append(x)
+            previous = x[0]
     if left:
+        kinds, stacks = [load.kind for load in left], [*left.values()]
+        pairs = [*zip(kinds, stacks, strict=True)]
         costs = [
             planner.Stack(len(x), slab_flops(kind.view, iteration, platform, dtype, kind.kept))
-            for kind, x in left.items()
+            for kind, x in pairs
         ]
         branches = planner.side_by_side(costs, group.size)
-        shapes = [x.shape[1:] if is_int8 else kind.shard_shape for kind, x in left.items()]
+        shapes = [x.shape[1:] if is_int8 else kind.shard_shape for kind, x in pairs]
         forms = [Form("int8" if is_int8 else wire_dtype, shapes)]
         forms += [Form("float32", [(1, 1)] * len(left))] * plan.transit.measures
-        done = mixed_round(
-            group, branches, [*left.values()], forms, functools.partial(work, [*left])
-        )
-        for kind, x in zip(left, done, strict=True):
-            results[kind].append(x)
+        done = mixed_round(group, branches, stacks, forms, functools.partial(work, kinds))
+        for load, x in zip(left, done, strict=True):
+            results[load].append(x)
 
     out: dict[int, Results] = {}
-    for kind, same in members.items():
+    for load, same in members.items():
         parts = [slabs[i] for i in same]
-        joined = map(jnp.concatenate, zip(*results[kind], strict=True))
+        joined = map(jnp.concatenate, zip(*results[load], strict=True))
         pieces = zip(*(_divide(x, parts, platform) for x in joined), strict=True)
         for i, (x, *figures) in zip(same, pieces, strict=True):
             out[i] = wire.decode(x, dtype) if is_int8 else x.astype(dtype), *figures
     return [out[i] for i in range(len(slabs))]
+
+
+class _Load(NamedTuple):
+    """The slabs of one kind that travel together."""
+
+    kind: wire.Kind
+    number: int
+
+
+def _loads(
+    slabs: Arrays, kind_of: Sequence[wire.Kind], devices: int, platform: str
+) -> dict[_Load, list[int]]:
+    """Returns the positions in each load. Only a kind's last one leaves slabs over.
+
+    A CPU keeps three copies of what travels at once, so there a large kind goes in a few loads.
+    """
+    found: dict[_Load, list[int]] = {}
+    for kind, same in positions_by(kind_of).items():
+        wanted = math.ceil(sum(slabs[i].size for i in same) / _CPU_LOAD) if platform == "cpu" else 1
+        share = sum(len(slabs[i]) for i in same) / min(wanted, _MOST_LOADS)
+        number, count = 0, 0
+        for i in same:
+            found.setdefault(_Load(kind, number), []).append(i)
+            count += len(slabs[i])
+            if count >= share and count % devices == 0:
+                number, count = number + 1, 0
+    return found
+
+
+def _join(parts: Arrays, platform: str, previous: jax.Array | None) -> jax.Array:
+    """Concatenates. A CPU has large stacks wait for the `previous` one, and reuse its memory."""
+    if parts[0].size < stacking.LARGE:
+        return jnp.concatenate(parts)
+    return stacking.stack(parts, platform, previous)
 
 
 def _divide(joined: jax.Array, parts: Arrays, platform: str) -> Sequence[jax.Array]:

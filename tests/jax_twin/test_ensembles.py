@@ -11,6 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import muon_jax
+from benchmarks import jax_explicit
+from benchmarks.hlo import measure
+from benchmarks.shapes import llama
 from muon_jax import Attention, QKClip, compat
 from muon_parity.oracle import Oracle
 from tests.jax_twin.support import BIAS, KERNEL, OPTIONS, assert_close, make_mesh
@@ -141,3 +144,8 @@ def test_init_outside_the_shard_map_and_a_pickle():
 def test_errors_name_the_setting(options, message):
     with pytest.raises(ValueError, match=message):
         sweep(muon(**options), make_mesh(seeds=2))
+
+
+@slow
+def test_the_devices_of_a_sweep_exchange_nothing():
+    assert measure(jax_explicit.compile_sweep(llama(1, 16, 32))).collective_count == 0
