@@ -8,7 +8,7 @@ import jax
 
 from muon_core.matrix import View
 from muon_core.options import Options
-from muon_core.routing import MUON, Route
+from muon_core.routing import Route
 from muon_jax.params.layout import Layout
 from muon_jax.params.ops import ShardOps
 
@@ -24,7 +24,7 @@ class ParamShard:
         param: The weights as the caller holds them, or None if it passed none.
         grad: Their gradient, in the type of the element-wise steps.
         state: Its state by slot. The stages put the new arrays here.
-        rate: Its learning rate in this step.
+        rate: Its learning rate in this step: a number, or an array that broadcasts to the weights.
         step: The number of this step, from 1.
         figures: What `diagnostics` has measured in it.
         later_factor: What the rest of the chain will multiply its update by; None is 1.
@@ -45,15 +45,6 @@ class ParamShard:
     def view(self) -> View:
         """Its matrices, if Muon trains it."""
         return self.route.matrix_view
-
-    @property
-    def decay(self) -> Any:
-        """The weight decay."""
-        if not self.route.decay:
-            return 0.0
-        options = self.options
-        decay = options.weight_decay if self.route.rule == MUON else options.adam_weight_decay
-        return decay if self.route.decay_scale == 1 else decay * self.route.decay_scale
 
     @property
     def ops(self) -> ShardOps:
