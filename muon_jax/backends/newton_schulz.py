@@ -19,7 +19,9 @@ from muon_jax import backends
 from muon_jax.backends.products import Products
 from muon_jax.backends.stacking import FEW, LARGE, end_to_end, stack, unstack
 
-# For many small matrices on a CPU: the elements that are worth a lane, and a batch of their own.
+# For many small matrices on a CPU: up to this many elements of one shape do better in one batch.
+_CACHE = 2**16
+# The elements that are worth a lane, and a batch of their own.
 _LANE, _LEAST_BATCH = 2**18, 2**15
 # The batches of a lane. More need less memory, but each is an iteration to compile.
 _TURNS = 3
@@ -46,7 +48,8 @@ def orthogonalize_slabs(
     small: list[_Group] = []
     for (shape, dtype, by_columns), same in positions_by(keys).items():
         plan = ns_plan(*shape, iteration, platform, dtype.name)
-        is_small = plan.lanes > 1 and len(same) > FEW and all(stored[i].size < LARGE for i in same)
+        sizes = [stored[i].size for i in same]
+        is_small = plan.lanes > 1 and len(same) > FEW and max(sizes) < LARGE and sum(sizes) > _CACHE
         found = _groups(same, [len(stored[i]) for i in same], plan, by_columns)
         (small if is_small else groups).extend(found)
 

@@ -106,8 +106,8 @@ def _share(
 
     def outward(kind: wire.Kind, parts: Arrays, previous: jax.Array | None) -> jax.Array:
         if not is_int8:
-            return _join([wire.encode(x, wire_dtype) for x in parts], platform, previous)
-        x = _join(parts, platform, previous)
+            return _join([wire.encode(x, wire_dtype) for x in parts], group, platform, previous)
+        x = _join(parts, group, platform, previous)
         return wire.encode_int8(x, transit.peaks(kind, group.shards, x, lines.COLUMNS), scalars[1])
 
     def homeward(kind: wire.Kind, x: jax.Array, *figures: jax.Array) -> Results:
@@ -195,9 +195,12 @@ def _loads(
     return found
 
 
-def _join(parts: Arrays, platform: str, previous: jax.Array | None) -> jax.Array:
+def _join(
+    parts: Arrays, group: ExchangeGroup, platform: str, previous: jax.Array | None
+) -> jax.Array:
     """Concatenates. A CPU has large stacks wait for the `previous` one, and reuse its memory."""
-    if parts[0].size < stacking.LARGE:
+    # With one slab each, XLA would move a reshape past one copy in each pass, and log an error.
+    if parts[0].size < stacking.LARGE or sum(map(len, parts)) == group.size:
         return jnp.concatenate(parts)
     return stacking.stack(parts, platform, previous)
 

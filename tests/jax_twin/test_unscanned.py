@@ -31,7 +31,7 @@ def test_small_layers_in_several_batches():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_small_layers_of_every_form(dtype):
     leaves = layers(
-        13,
+        23,
         fused=Leaf((64, 96), rule=Rule(inputs=0, outputs=1, split=(64, 16, 16))),
         down=Leaf((96, 64)),
         as_in_torch=Leaf((64, 64), rule=Rule(inputs=1, outputs=0)),
