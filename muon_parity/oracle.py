@@ -93,16 +93,28 @@ def coefficients(ns_coefficients: Any = "original", ns_steps: int | None = None)
     return np.array([rows[min(step, len(rows) - 1)] for step in range(steps)])
 
 
+def _svd(x: np.ndarray) -> Any:
+    return np.linalg.svd(x, full_matrices=False)
+
+
+def gram_svd(x: np.ndarray) -> Any:
+    """Returns a wide matrix's SVD in half the time. It suits matrices of full rank."""
+    squares, u = np.linalg.eigh(x @ x.T)
+    s = np.sqrt(np.maximum(squares, 1e-30))
+    return u, s, (u / s).T @ x
+
+
 def orthogonalize(
     x: Any,
     ns_coefficients: Any = "original",
     ns_steps: int | None = None,
     eps: float = 1e-15,
     preconditioning: str = "frobenius",
+    svd: Callable[[np.ndarray], Any] = _svd,
 ) -> np.ndarray:
     """Returns what exact Newton-Schulz steps make of each matrix in the last two axes of `x`."""
     x = as_float64(x)
-    options = (ns_coefficients, ns_steps, eps, preconditioning)
+    options = (ns_coefficients, ns_steps, eps, preconditioning, svd)
     if x.ndim > 2:
         return np.stack([orthogonalize(matrix, *options) for matrix in x])
     if x.shape[0] > x.shape[1]:
@@ -117,7 +129,7 @@ def orthogonalize(
         x /= np.sqrt(np.maximum(np.linalg.norm(x @ x.T), eps))
     elif preconditioning != "frobenius":
         raise ValueError(f"Unknown preconditioning {preconditioning!r}.")
-    u, s, vt = np.linalg.svd(x, full_matrices=False)
+    u, s, vt = svd(x)
     for a, b, c in coefficients(ns_coefficients, ns_steps):
         s = a * s + b * s**3 + c * s**5
     return (u * s) @ vt
@@ -255,6 +267,7 @@ class Oracle:
         state: By parameter name, its "momentum", or "adam_mu" and "adam_nu".
         stochastic_rounding: Whether to round all weights at random, to `weight_dtype`.
         weight_dtype: "bfloat16" or "float16".
+        svd: What decomposes a wide matrix.
         figures: With `diagnostics`, each Muon parameter's latest figures.
     """
 
@@ -292,6 +305,7 @@ class Oracle:
     weight_dtype: str = "bfloat16"
     diagnostics: bool = False
     adam_eps_root: Rate | None = None
+    svd: Callable[[np.ndarray], Any] = _svd
 
     def __post_init__(self) -> None:
         if unknown := set(self.rules) - set(self.params):
@@ -370,6 +384,7 @@ class Oracle:
             x[chosen] = orthogonalize(
                 self._sent(u, state["step"]),
                 *(self.ns_coefficients, self.ns_steps, self._now(self.eps), self.preconditioning),
+                self.svd,
             )
             if self.diagnostics:
                 singular_values += [*np.linalg.svd(np.nan_to_num(x[chosen]), compute_uv=False)]

@@ -16,7 +16,7 @@ def assert_same_update(
     """Asserts that a JAX model and its torch port get the same update.
 
     Each twin routes its whole model, and the parameters are paired as in `interop.load`. Each pair
-    must have the same rule, matrices, rate and decay. Both twins and the oracle then take three
+    must have the same rule, matrices, rate and decay. Both twins and the oracle then take a few
     steps on the same weights and gradients. Those are drawn, so both models may be abstract, and
     neither changes. docs/parity.md has the limits.
 

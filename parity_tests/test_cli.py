@@ -167,10 +167,10 @@ def test_the_rows_of_a_mesh_are_sharded():
 @pytest.mark.slow
 @pytest.mark.codegen
 def test_the_mesh_against_real_ranks():
-    command = [sys.executable, "-m", "muon_parity.cli", *SMALL, "--mesh", "--match", "mesh"]
+    command = [sys.executable, "-m", "muon_parity.cli", *SMALL, "--mesh", "--match", "explicit"]
     environment = {k: x for k, x in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
     output = subprocess.check_output(command, text=True, env=environment)
-    assert len(labels(output)) == len(mesh.CHECKS)
+    assert len(labels(output)) == 4
     (exact,) = (line.split() for line in output.splitlines() if "reproducible" in line)
     assert exact[-5] == "0"
 

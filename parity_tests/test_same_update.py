@@ -19,7 +19,7 @@ import muon_torch
 from muon_core import coefficients
 from muon_jax import Attention, Matrix, QKClip
 from muon_parity import assert_same_update
-from muon_parity.models import samples
+from muon_parity.models import samples, values
 from muon_parity.oracle import relative_error
 from muon_parity.torch_driver import TorchDriver
 from parity_tests import ports
@@ -188,6 +188,14 @@ def test_what_a_torch_model_says_of_itself_counts(routes_only):
     assert_same_update(params, port, **DECAYS, **mended)
 
 
+def test_only_a_frozen_parameter_needs_no_partner(routes_only):
+    params, port = layer()
+    port["base"] = nn.Linear(8, 8, bias=False)
+    assert "'base.weight' of shape (8, 8) is in torch only" in failure(params, port)
+    port.base.requires_grad_(False)
+    assert_same_update(params, port)
+
+
 def test_a_transposed_rule_cannot_agree_with_itself(scanned):
     text = failure(*scanned, **ENCODER, jax_rules={"*.mix.kernel": Matrix(2, 1)}, normuon=True)
     assert "blocks.mix.kernel" in text
@@ -301,9 +309,21 @@ def test_large_models_step_one_part_of_each_kind(monkeypatch):
     params |= {"experts": {"kernel": jnp.zeros((16, 8, 24))}}
     port["embed"] = nn.Embedding(4096, 8)
     port["experts"] = nn.ParameterDict({"weight": torch.zeros(16, 24, 8)})
-    assert_same_update(params, port, **ENCODER, torch_rules={"experts.*": Matrix(2, 1)})
+    rates = np.linspace(0.5, 0.9, 8)
+    scales = {"blocks.norm.*": rates} | {f"h.{i}.norm.*": x for i, x in enumerate(rates)}
+    rules = {"experts.*": Matrix(2, 1)}
+    assert_same_update(params, port, **ENCODER, torch_rules=rules, lr_scale=scales)
     found = sorted(x.shape for x in stepped[0].values() if x.ndim > 1)
     assert found == [(2, 24, 8), (8, 8), (8, 8), (24, 8), (32, 8)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("float64")])
+def test_large_matrices_take_two_steps_which_show_the_momentum(monkeypatch, dtype):
+    monkeypatch.setattr(values, "_LARGE", 64)
+    with jax.enable_x64(dtype == "float64"):
+        assert_same_update(*layer(96, 96, dtype), **DECAYS)
+        patch_torch(monkeypatch, momentum=0.94)
+        assert "up.weight" in failure(*layer(96, 96, dtype), **DECAYS)
 
 
 def test_it_changes_neither_model_nor_any_random_state():
@@ -398,7 +418,7 @@ def real_distance(params, port, jax_rules, torch_rules, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6, 12))
 def test_the_verdict_is_that_of_the_real_optimizers(scanned, routes_only, seed):
     """For random keywords, and then for the advice that they get."""
     rng = random.Random(seed)

@@ -1,13 +1,20 @@
 """Flax's and torch's own layers get the same update with no rule."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+import torch
 from flax import linen, nnx
 from torch import nn
 
+import muon_jax.interop
+import muon_torch.interop
 from muon_jax import Matrix
+from muon_jax.params import tree
 from muon_parity import assert_same_update
-from muon_parity.models import samples
+from muon_parity.models import pairs, samples, twins
+from muon_parity.oracle import relative_error
 from parity_tests.ports import advice, failure, modules, shapes
 
 OPTIONS = {"weight_decay": 0.1, "adam_weight_decay": 0.2, "scaling": "spectral"}
@@ -218,6 +225,39 @@ def test_the_layers_of_one_lstm_pair_with_numbered_cells(routes_only):
     params = {f"LSTMCell_{i}": shapes(cell, (STATE, STATE), x) for i, x in enumerate((X, STATE))}
     port = modules(lstm=nn.LSTM(6, 4, num_layers=2))
     assert_same_update(params, port, name_map={"LSTMCell_*": "lstm.*"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["LSTM cell", "GRU cell", "cross-attention"])
+def test_the_paired_entries_compute_the_same(kind):
+    """So each gate and projection has met its own partner."""
+    rng = np.random.default_rng(0)
+    _, port, build, _ = LAYERS[kind]
+    params = jax.tree.map(lambda x: rng.standard_normal(x.shape, "f"), build())
+    options = twins.read_options({"jax_rules": None, "torch_rules": None})
+    links, _ = pairs.find([twins.in_jax(params, options), twins.in_torch(port, options)], None)
+    weights = {name: torch.zeros_like(x) for name, x in port.named_parameters()}
+    for link in links:
+        moved = link.move(tree.arrays(params)[link.source.record.name][link.source.box])
+        weights[link.target.record.name][link.target.box] = torch.tensor(moved)
+
+    x, h, memory = (rng.standard_normal((2, n), "f") for n in (6, 4, 10))
+    layer, in_jax, in_torch = {
+        "LSTM cell": (linen.LSTMCell(4), ((h, h), x), (x, (h, h))),
+        "GRU cell": (linen.GRUCell(4), (h, x), (x, h)),
+        "cross-attention": (linen.MultiHeadAttention(2), (x, memory), (x, memory, memory)),
+    }[kind]
+    expected = jax.tree.leaves(layer.apply({"params": params}, *in_jax))[-1]
+    actual = torch.func.functional_call(port, weights, jax.tree.map(torch.tensor, in_torch))
+    assert relative_error(jax.tree.leaves(actual)[0], expected) < 1e-5
+
+
+def test_a_file_cannot_fill_a_second_bias(tmp_path):
+    _, port, build, _ = LAYERS["GRU cell"]
+    params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), build())
+    muon_jax.interop.save(tmp_path / "run", params, muon_jax.muon(0.1).init(params), options={})
+    with pytest.raises(ValueError, match=r"'bias_hh' of shape .* is in the model only"):
+        muon_torch.interop.load(tmp_path / "run", muon_torch.Muon(port))
 
 
 def test_flax_must_be_told_the_groups_of_a_convolution():

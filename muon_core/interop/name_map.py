@@ -17,7 +17,8 @@ class Purpose(NamedTuple):
         places: What messages call the source and the target.
         keyword: The argument that holds the map.
         moves_values: Whether the target must compute what the source did. If only their updates
-            are compared, a window may be flipped, and a cell's second bias needs no partner.
+            are compared, a window may be flipped, and neither a frozen parameter nor a cell's
+            second bias needs a partner.
     """
 
     places: tuple[str, str] = ("the file", "the model")

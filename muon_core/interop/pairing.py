@@ -11,6 +11,7 @@ from muon_core.errors import nearest
 from muon_core.interop import stock
 from muon_core.interop.name_map import LOADING, NameMap, Purpose, Renamed
 from muon_core.interop.record import JAX, Record, Run
+from muon_core.routing import FROZEN
 
 Key = tuple[str | int, ...]
 SIDES = FILE, MODEL = 0, 1
@@ -192,7 +193,8 @@ class _Pairing:
             for other in self._free[1 - side]:
                 by_leaf[_standard(other.spellings[0])[-1]].append(other.record.name)
             for item in self._free[side]:
-                if item.is_cell_bias and not self._purpose.moves_values:
+                needs_none = item.is_cell_bias or item.record.rule == FROZEN
+                if needs_none and not self._purpose.moves_values:
                     continue
                 record, spelling = item.record, item.spellings[0].partition("#")[0]
                 words = f"{record.name!r} of shape {record.shape}"

@@ -11,7 +11,7 @@ import torch
 from muon_core.interop.relayout import Link
 from muon_core.routing import FROZEN
 from muon_parity.checks import Check
-from muon_parity.models import advice, draws, pairs, report, routes, samples, twins, values
+from muon_parity.models import advice, pairs, report, routes, samples, twins, values
 from muon_parity.models.report import Difference
 from muon_parity.models.twins import Twin
 
@@ -72,13 +72,13 @@ def _clipping_failure(both: Sequence[Twin], options: Mapping[str, Any]) -> str |
     if options.get("qk_clip") is None:
         return None
     check = Check({"qk_clip": True})
-    errors = check.errors([twin.driver for twin in both], 32, draws.STEPS)
+    errors = check.errors([twin.driver for twin in both], size=32, steps=3)
     words = ", ".join(f"{one} vs {other} {x:.1e}" for (one, other), x in errors.items())
     return None if check.passes(errors) else f"The updates differ in qk_clip: {words}.\n{_A_FAULT}"
 
 
 def _warn_of_second_biases(twin: Twin, links: Sequence[Link]) -> None:
-    """Pairing leaves over only the biases that torch's recurrent layers have twice."""
+    """Of all that trains, pairing leaves over only the second biases of recurrent layers."""
     left = {x: math.prod(r.param.shape) for x, r in twin.routes.items() if r.rule != FROZEN}
     for link in links:
         if link.target.record.name in left:

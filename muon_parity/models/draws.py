@@ -12,17 +12,16 @@ from muon_core.options import DEFAULTS, HALF_DTYPES
 from muon_core.routing import MUON
 from muon_parity.oracle import Rule, rate_at
 
-STEPS = 3
 _PEAK = 0.125
 
 
-def rate(given: Any) -> Any:
+def rate(given: Any, steps: int) -> Any:
     """Returns a rate, or a table of a schedule's first rates, times a power of two.
 
     That brings it near 0.1 with the same digits. A smaller rate would hide the decay in the
     rounding of the weights.
     """
-    rates = np.array([rate_at(given, step) for step in range(STEPS)])
+    rates = np.array([rate_at(given, step) for step in range(steps)])
     if not rates.any():
         return _PEAK
     rates *= 2.0 ** round(math.log2(_PEAK / rates.max()))

@@ -16,10 +16,11 @@ from muon_parity.models.limits import Limits
 from muon_parity.models.report import Difference
 from muon_parity.models.samples import Sample
 from muon_parity.models.twins import Twin
-from muon_parity.oracle import Oracle
+from muon_parity.oracle import Oracle, gram_svd
 from muon_parity.problem import Arrays
 
 VALUES, BITS = "values", "bits"
+_LARGE = 1024  # Matrices with such a short side take nearly all of the time.
 
 # These concern whole models. The samples have their routes spelt out, and are on one device.
 _NOT_FOR_SAMPLES = (
@@ -35,17 +36,22 @@ def differences(
 ) -> Iterator[Difference]:
     """Yields a difference for each real link whose sample is out of its limits."""
     options = {name: x for name, x in given.items() if name not in _NOT_FOR_SAMPLES}
+    links = [link for sample in batch for link in sample.links]
+    views = (link.source.record.view for link in links)
+    is_large = any(min(sides) >= _LARGE for x in views if x for _, *sides in x.matrices)
+    steps = 2 if is_large else 3
     for name in "learning_rate", "adam_learning_rate":
         if (rate := options.pop(name, None)) is not None:
-            options[name] = draws.rate(rate)
-    problem = _Problem([link for sample in batch for link in sample.links], options)
+            options[name] = draws.rate(rate, steps)
+    problem = _Problem(links, options)
     trials = [_Trial(problem, both, problem.dtypes, options)]
     if trials[0].has_half_precision:  # Its limits could hide a small difference.
         trials.append(_Trial(problem, both, ("float32", "float32"), _in_float32(options)))
 
     exact = oracle_options({name: x for name, x in options.items() if name not in _RANDOM})
+    exact |= {"diagnostics": False} | ({"svd": gram_svd} if is_large else {})
     oracle = Oracle(problem.weights[0], **problem.routes(0), **exact)
-    for step in range(draws.STEPS):
+    for step in range(steps):
         grads = problem.gradients(step)
         expected = oracle.step(grads[0])
         for trial in trials:
