@@ -1,6 +1,7 @@
 """MaxText's own trainer, with the example's optimizer, on one mesh and resumed on another.
 
-MaxText needs Python 3.12 and JAX 0.12, so this runs where the tests on the newest JAX do.
+Its own Muon is a baseline on meshes. MaxText needs Python 3.12 and JAX 0.12, so this runs where
+the tests on the newest JAX do.
 """
 
 import runpy
@@ -78,3 +79,29 @@ def test_training_and_resuming_follow_the_oracle(tmp_path):
     rates = [0.02, 0.01625, 0.00875, 0.005]  # Half a period of the cosine.
     options = {"momentum": 0.9, "weight_decay": 0.1, "adam_weight_decay": 0.05}
     recorded.assert_follows_oracle(steps, RULES, rates, **options)
+
+
+def test_the_benchmark_has_maxtexts_muon_make_the_same_update():
+    import jax
+
+    from benchmarks.jax_mesh import MAXTEXT, transformation
+    from tests.jax_twin.support import STACK, Leaf, Trial, make_mesh
+
+    leaves = {"stack": Leaf((4, 8, 24), jax.P(None, "fsdp"), STACK)}
+    mesh = make_mesh(jax.sharding.AxisType.Auto, fsdp=4)
+    trial = Trial(leaves, mesh, ns_coefficients="original", scaling="original")
+    tx = transformation(MAXTEXT, trial.shardings, (1, 2), learning_rate=0.02)
+    trial.run(tx, steps=1)  # Later steps differ by its bias correction.
+
+
+@pytest.mark.codegen
+@pytest.mark.parametrize("layout", ["FSDP", "scanned on axis 1"])
+def test_no_device_does_moves_or_holds_more_than_with_maxtexts_muon(layout):
+    from benchmarks.jax_mesh import LAYOUTS, MAXTEXT, OURS, step_cost
+    from benchmarks.shapes import llama
+
+    ours, theirs = (step_cost(name, llama(8), LAYOUTS[layout]) for name in (OURS, MAXTEXT))
+    assert theirs.collectives["all-to-all"]
+    assert ours.flops <= theirs.flops
+    assert ours.bytes_moved <= theirs.bytes_moved
+    assert ours.temp_bytes <= theirs.temp_bytes
