@@ -4,6 +4,7 @@ Its own Muon is a baseline on meshes. MaxText needs Python 3.12 and JAX 0.12, so
 the tests on the newest JAX do.
 """
 
+import os
 import runpy
 import sys
 from unittest import mock
@@ -34,6 +35,10 @@ MESHES = [
     "steps=2 ici_fsdp_parallelism=3 ici_tensor_parallelism=2",
     "steps=4 ici_fsdp_parallelism=2 ici_data_parallelism=3",
 ]
+ZERO_1 = """
+    steps=4 ici_fsdp_parallelism=1 ici_data_parallelism=6 shard_optimizer_over_data=true
+    shard_mode=explicit
+"""
 
 TABLE, GAIN = Rule("adamw"), Rule("adamw", decay=False)
 LAYER = {  # Axis 1 holds the layers.
@@ -62,7 +67,7 @@ def train(recorder, folder):
 
     skip = optimizers.skip_step_on_spikes
     optimizers.skip_step_on_spikes = lambda *args: recorder.watch(skip(*args))
-    for mesh in MESHES:
+    for mesh in os.environ["MESHES"].split(";"):
         flags = f"{OFFLINE} {TINY} {RECIPE} {mesh}".split()
         sys.argv = [
             "",
@@ -74,8 +79,9 @@ def train(recorder, folder):
             runpy.run_path(str(recorded.ROOT / "examples/train_maxtext.py"), run_name="__main__")
 
 
-def test_training_and_resuming_follow_the_oracle(tmp_path):
-    steps = recorded.run(__name__, tmp_path, DECOUPLE_GCLOUD="TRUE")
+@pytest.mark.parametrize("meshes", [MESHES, [ZERO_1]], ids=["resumed", "ZeRO-1"])
+def test_training_and_resuming_follow_the_oracle(meshes, tmp_path):
+    steps = recorded.run(__name__, tmp_path, DECOUPLE_GCLOUD="TRUE", MESHES=";".join(meshes))
     rates = [0.02, 0.01625, 0.00875, 0.005]  # Half a period of the cosine.
     options = {"momentum": 0.9, "weight_decay": 0.1, "adam_weight_decay": 0.05}
     recorded.assert_follows_oracle(steps, RULES, rates, **options)
