@@ -87,7 +87,7 @@ def mixture(stacked=False, width=12, hidden=20, experts=4):
         def __init__(self, rngs):
             self.norm = nnx.RMSNorm(width, rngs=rngs)
             self.router = nnx.Linear(width, experts, use_bias=False, rngs=rngs)
-            self.experts = nnx.vmap(Expert)(rngs.fork(split=experts))
+            self.experts = nnx.vmap(Expert)(rngs.split(experts))
 
     class Model(nnx.Module):
         def __init__(self, rngs):

@@ -317,13 +317,31 @@ def test_large_models_step_one_part_of_each_kind(monkeypatch):
     assert found == [(2, 24, 8), (8, 8), (8, 8), (24, 8), (32, 8)]
 
 
-@pytest.mark.parametrize("dtype", ["float32", slow("float64")])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_large_matrices_take_two_steps_which_show_the_momentum(monkeypatch, dtype):
     monkeypatch.setattr(values, "_LARGE", 64)
     with jax.enable_x64(dtype == "float64"):
         assert_same_update(*layer(96, 96, dtype), **DECAYS)
         patch_torch(monkeypatch, momentum=0.94)
         assert "up.weight" in failure(*layer(96, 96, dtype), **DECAYS)
+
+
+@pytest.mark.slow
+def test_fused_experts_with_a_billion_entries_step_as_a_few():
+    count, sides = 2**16, {"gate": (64, 96), "up": (64, 96), "down": (96, 64)}
+    params = {n: {"kernel": jax.ShapeDtypeStruct((count, *x), "f")} for n, x in sides.items()}
+    shapes = {"gate_up_proj": (count, 192, 64), "down_proj": (count, 64, 96)}
+    experts = nn.ParameterDict({n: torch.empty(x, device="meta") for n, x in shapes.items()})
+    models = {"experts": params}, modules(experts=experts)
+    names = {
+        ("*.gate.kernel", "*.up.kernel"): "*.gate_up_proj",
+        "*.down.kernel": "*.down_proj",
+    }
+    keywords = {"name_map": names, "torch_rules": {"*": Matrix(2, 1)}}
+    mended = advice(failure(*models, **keywords))
+    assert mended["torch_rules"]["experts.gate_up_proj"] == Matrix(2, 1, split=2)
+    assert_same_update(*models, **keywords | mended)
 
 
 def test_it_changes_neither_model_nor_any_random_state():
@@ -344,6 +362,7 @@ def test_it_changes_neither_model_nor_any_random_state():
     assert port.up.bias.grad is None
 
 
+@pytest.mark.slow
 def test_it_works_inside_the_contexts_that_models_are_built_in():
     mesh = jax.make_mesh((2,), ("model",))
     with jax.set_mesh(mesh), torch.device("meta"), torch.inference_mode():

@@ -107,12 +107,13 @@ def _views(record: Record, own: Sequence[Link], side: int) -> Iterator[View]:
     partners = [pairs.ends(link)[1 - side] for link in in_layer]
     blocks: list[int] = []
     for piece in partners:
-        theirs = piece.record.view
-        assert theirs is not None
+        theirs: Any = piece.record.view  # All have the same inputs, if any view fits.
         blocks += theirs.split * math.prod(piece.sizes(theirs.batch))
 
     usual = [(record.layout.inputs, record.layout.outputs)] if record.layout else []
-    for inputs, outputs in *usual, *_sides(pairs.ends(own[0])[side].axes):
+    stacked = record.layout.batch if record.layout else ()  # Experts stay apart.
+    free = [axis for axis in pairs.ends(own[0])[side].axes if axis not in stacked]
+    for inputs, outputs in *usual, *_sides(free):
         fan_in, fan_out = (math.prod(record.shape[a] for a in axes) for axes in (inputs, outputs))
         rows = (rows for _, rows, _ in theirs.matrices if fan_out % rows == 0)
         splits = [((n,) * (fan_out // n), 1) for n in rows]

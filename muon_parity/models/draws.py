@@ -42,8 +42,10 @@ def weight(record: Record, options: Mapping[str, Any], rng: np.random.Generator)
     if view := record.view:
         scales = view.scales(options.get("scaling", DEFAULTS.scaling))
         size = min(x / max(m[1:]) ** 0.5 for x, m in zip(scales, view.matrices, strict=True))
-    size *= _PEAK * np.where(np.equal(record.lr_scale, 0), 1, record.lr_scale)
-    return rng.standard_normal(record.shape, np.float32) * np.float32(size)
+    factor = np.array(record.lr_scale, np.float32)
+    return (
+        rng.standard_normal(record.shape, np.float32) * np.where(factor, factor, 1) * size * _PEAK
+    )
 
 
 def gradient(

@@ -46,7 +46,9 @@ def records(links: Iterable[Link], side: int) -> list[Record]:
 def with_record(link: Link, side: int, record: Record) -> Link:
     """Returns the link with another parameter of the same shape on one side."""
     piece = dataclasses.replace(ends(link)[side], record=record)
-    return dataclasses.replace(link, **{("source", "target")[side]: piece})
+    return (
+        dataclasses.replace(link, target=piece) if side else dataclasses.replace(link, source=piece)
+    )
 
 
 def connected(
@@ -89,5 +91,9 @@ def _run(twin: Twin, trusts_rules: bool) -> Run:
 
 
 def _record(route: Route, router: Router) -> Record:
-    decay = factors.times(route.decay, route.decay_scale)
-    return dataclasses.replace(Record.of(route, router, DEFAULTS, 0), decay_scale=decay)
+    """Unlike a file's, it has both factors whatever the rule."""
+    record, decay = (
+        Record.of(route, router, DEFAULTS, 0),
+        factors.times(route.decay, route.decay_scale),
+    )
+    return dataclasses.replace(record, lr_scale=route.lr_scale, decay_scale=decay)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from muon_core.interop.relayout import Link
 
+_COLUMNS = "JAX parameter", "torch parameter", "differs", "in JAX", "in torch"
 _MOST_ROWS = 12
 
 
@@ -24,7 +25,7 @@ def table(differences: Iterable[Difference], remedy: str) -> str:
     for link, *words in differences:
         names = link.source.record.name, link.target.record.name
         alike.setdefault((*map(_unnumbered, names), words[0]), []).append((*names, *words))
-    rows = [("JAX parameter", "torch parameter", "differs", "in JAX", "in torch")]
+    rows: list[tuple[str, ...]] = [_COLUMNS]
     for (ours, theirs, *words), *others in alike.values():
         rows.append((ours, theirs + (f" and {len(others)} more" if others else ""), *words))
     widths = [max(map(len, column)) for column in zip(*rows[: _MOST_ROWS + 1], strict=True)]

@@ -9,7 +9,7 @@ from muon_core.interop.record import Record
 from muon_core.interop.relayout import Link, Piece
 from muon_core.qk_clip import QKClip, find_layers
 from muon_core.routing import FROZEN, MUON, factors, rules
-from muon_parity.models import pairs
+from muon_parity.models import pairs, samples
 from muon_parity.models.report import Difference
 from muon_parity.models.twins import Twin
 
@@ -52,7 +52,7 @@ class Comparison:
         """Says whether Muon sees the same matrices at both ends. Like layers share the work."""
         key = *map(_geometry, pairs.ends(link)), link.source_order, link.target_order
         if key not in self._verdicts:
-            self._verdicts[key] = link.neurons() is not None
+            self._verdicts[key] = samples.cut([link])[0].neurons() is not None
         return self._verdicts[key]
 
     def _decays(self, rule: str) -> bool:

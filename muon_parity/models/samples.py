@@ -30,8 +30,8 @@ def batches(links: Sequence[Link]) -> Iterator[list[Sample]]:
     for group in pairs.connected(x for x in links if x.source.record.rule != FROZEN):
         is_small = _size(group) <= _SMALL
         for real in [group] if is_small else pairs.connected(group, _layer):
-            cut = real if is_small else _cut(real)
-            samples.setdefault(tuple(map(_kind, cut)), Sample(cut, [])).stands_for.append(real)
+            kept = real if is_small else cut(real)
+            samples.setdefault(tuple(map(_kind, kept)), Sample(kept, [])).stands_for.append(real)
 
     filling: dict[Any, list[Sample]] = {}
     for sample in sorted(samples.values(), key=lambda sample: _size(sample.links)):
@@ -57,18 +57,27 @@ def _is_batch(record: Record, axis: int) -> bool:
     return record.view is None or axis in record.view.batch
 
 
-def _cut(real: Sequence[Link]) -> list[Link]:
+def _is_free(piece: Piece, axis: int) -> bool:
+    return _is_batch(piece.record, axis) and not (piece.part and piece.part[0] == axis)
+
+
+def cut(real: Sequence[Link]) -> list[Link]:
     """Leaves one layer of each stack, and few of the experts or rows that both sides stack."""
     kept: dict[Record, dict[int, slice]] = {}
     for piece in (piece for link in real for piece in pairs.ends(link)):
         kept[piece.record] = {axis: slice(i, i + 1) for axis, i in _layer(piece)[1]}
-    link = real[0]
-    firsts = [*zip(pairs.ends(link), (link.source_order, link.target_order), strict=True)]
-    if len(real) == 1 and all(o and not x.part and _is_batch(x.record, o[0]) for x, o in firsts):
-        length, *others = {piece.record.shape[order[0]] for piece, order in firsts}
-        for piece, order in () if others else firsts:
-            count = max(2, _SMALL * length // _size(real))
-            kept[piece.record][order[0]] = slice(0, min(length, count))
+    firsts = [
+        (piece, order[0] if order else None)
+        for link in real
+        for piece, order in ((link.source, link.source_order), (link.target, link.target_order))
+    ]
+    lengths = {
+        piece.record.shape[a] if a is not None and _is_free(piece, a) else 0 for piece, a in firsts
+    }
+    if len(lengths) == 1 and (length := lengths.pop()):
+        count = min(length, max(2, _SMALL * length // _size(real)))
+        for piece, axis in firsts:
+            kept[piece.record][axis or 0] = slice(0, count)
     small = {record: _narrowed(record, sides) for record, sides in kept.items()}
 
     def moved(piece: Piece) -> Piece:

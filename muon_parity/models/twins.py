@@ -58,7 +58,8 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     for short, long in _SYNONYMS.items():
         if short in given and long in given:
             raise TypeError(f"{short} and {long} are one option. Pass only one of them.")
-    options = {"learning_rate": 1e-3} | {_SYNONYMS.get(k, k): x for k, x in given.items()}
+    options = {_SYNONYMS.get(name, name): x for name, x in given.items()}
+    options.setdefault("learning_rate", 1e-3)
     if hasattr(options.get("no_decay"), "__next__"):  # Each twin reads it.
         options["no_decay"] = [*options["no_decay"]]
     return {k: x.tolist() if torch.is_tensor(x) else x for k, x in options.items()}
@@ -97,7 +98,8 @@ def in_torch(model: Any, options: Mapping[str, Any]) -> Twin:
     if not isinstance(model, torch.nn.Module):
         raise bad_value("model", type(model), "a torch.nn.Module")
     # An optimizer with no parameters checks the keywords.
-    own = keywords(TORCH, options) | {"strict_rules": False, "qk_clip": None, "process_group": None}
+    own = keywords(TORCH, options)
+    own.update(strict_rules=False, qk_clip=None, process_group=None)
     router = muon_torch.Muon([{"params": []}], rules=options["torch_rules"], **own)._router
     (routed,) = routing.route(routing.as_groups(model), router)
     routes = {
