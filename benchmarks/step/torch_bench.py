@@ -1,5 +1,6 @@
 """The PyTorch contenders."""
 
+import functools
 import itertools
 import os
 import time
@@ -44,6 +45,13 @@ class TorchBench(Bench):
         name = torch.cuda.get_device_name() if on_cuda else self.target.type
         version = f"torch {torch.__version__}"
         self.device = Device(platform, name, version, settings.dtype_on(platform), on_cuda)
+
+    def clear(self) -> None:
+        """Also frees the gradients, and hands the card's memory back for JAX to use."""
+        super().clear()
+        _source.cache_clear()
+        _buffer.cache_clear()
+        torch.cuda.empty_cache()
 
     def dtype_of(self, name: str) -> str:
         """Returns the dtype that a contender multiplies in."""
@@ -135,6 +143,17 @@ class TorchBench(Bench):
         return max(itertools.accumulate(event.nbytes() for event in events))
 
 
+# The contenders share these, or those of a large model would not fit on one card together.
+@functools.cache
+def _source(shape: tuple[int, ...], device: torch.device, real: bool) -> Tensor:
+    return torch.from_numpy(gradient(shape, real)).to(device)
+
+
+@functools.cache
+def _buffer(path: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.empty(shape, device=device)
+
+
 class _Trial:
     """One contender's weights and gradients. Its optimizer is built in the first step."""
 
@@ -145,17 +164,14 @@ class _Trial:
         self.weights: dict[str, Tensor] = {}
         self._examples: dict[tuple[int, ...], Tensor] = {}
         self._gradients: list[tuple[Tensor, Tensor, Tensor]] = []
-        sources = {
-            shape: torch.from_numpy(gradient(shape, real)).to(device)
-            for shape in {*shapes.values()}
-        }
         for path, shape in shapes.items():
-            parts = {path: sources[shape]}
+            whole = _source(shape, device, real), _buffer(path, shape, device)
+            parts = {path: whole}
             if name in MATRICES_ONLY and len(shape) == 3:
-                parts = {f"{path}.{index}": part for index, part in enumerate(sources[shape])}
-            for part, source in parts.items():
+                parts = {f"{path}.{i}": x for i, x in enumerate(zip(*whole, strict=True))}
+            for part, (source, buffer) in parts.items():
                 weight = self.weights[part] = torch.nn.Parameter(torch.zeros_like(source))
-                self._gradients.append((weight, torch.empty_like(source), source))
+                self._gradients.append((weight, buffer, source))
                 self._examples.setdefault(shape, weight)
 
     def restore_gradients(self) -> None:
