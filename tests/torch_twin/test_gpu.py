@@ -1,5 +1,8 @@
 """What only a CUDA device can show. The kernel's own checks for CUDA are in test_triton.py."""
 
+import copy
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +22,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:ns_kernel")]
 
 SHAPES = {"qkv": (2304, 768), "proj": (768, 768), "down": (768, 3072), "ragged": (1000, 517)}
 KERNELS = pytest.mark.parametrize("ns_kernel", ["plain", "triton", "auto"])
+VARIANTS = [
+    {"normuon": True, "diagnostics": True},
+    {"hyperball": True, "offload_state": True},
+    {"dion_fraction": 0.5, "skip_nonfinite": True},
+    {"preconditioning": "aol"},
+]
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +66,60 @@ def test_default_float16_step_matches_the_oracle(ns_kernel, gradient_scale):
 def test_float32_step_is_float32_under_autocast(ns_kernel):
     with torch.autocast("cuda", torch.bfloat16):
         assert worst_step_error(ns_kernel=ns_kernel, ns_dtype="float32") < 2e-5
+
+
+@KERNELS
+@pytest.mark.parametrize("options", VARIANTS, ids=str)
+def test_variants_match_the_oracle_and_resume_to_the_bit(ns_kernel, options):
+    def start():
+        model = bag(a=(512, 1280), b=(1280, 512), ragged=(300, 517), bias=(512,)).cuda()
+        return Trial(model, ns_kernel=ns_kernel, **options)
+
+    first, second = start().run(2, HALF_LIMITS["float16"]), start()
+    second.model.load_state_dict(first.model.state_dict())
+    second.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
+    second.steps = first.steps
+    assert_identical(snapshot(second.advance(2).optimizer), snapshot(first.advance(2).optimizer))
+
+
+@KERNELS
+@pytest.mark.parametrize("options", [{}, {"skip_nonfinite": True}], ids=str)
+def test_a_grad_scaler_unscales_and_skips(ns_kernel, options):
+    trial = Trial(bag(a=(256, 640), bias=(256,)).cuda(), ns_kernel=ns_kernel, **options)
+    scaler = torch.amp.GradScaler(init_scale=2.0**10)
+
+    def step(grads):
+        trial.optimizer.zero_grad()
+        scaler.scale(sum((p * grads[k].cuda()).sum() for k, p in trial.params.items())).backward()
+        scaler.step(trial.optimizer)
+        scaler.update()
+
+    for _ in range(2):
+        grads = trial.gradients()
+        trial.check_step(grads, HALF_LIMITS["float16"], functools.partial(step, grads))
+        before = snapshot(trial.optimizer)
+        step(grads | {"bias": torch.full([256], torch.inf)})
+        assert_identical(snapshot(trial.optimizer), before)
+
+
+@KERNELS
+def test_a_step_on_another_stream_waits_for_its_gradients(ns_kernel):
+    def run(stream):
+        model = bag(a=(256, 640), bias=(256,)).cuda()
+        trial = Trial(model, ns_kernel=ns_kernel, offload_state=True).advance(1)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                torch.cuda._sleep(10**8)  # The host runs ahead of the card.
+                for param in model.parameters():
+                    param.grad = param.grad.roll(1)
+                trial.optimizer.step()
+                if stream is None:
+                    torch.cuda.synchronize()
+        torch.cuda.synchronize()
+        return snapshot(trial.optimizer)
+
+    assert_identical(run(torch.cuda.Stream()), run(None))
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
