@@ -39,7 +39,7 @@ CUDA_LOWERING += jax-triton==0.4.1 triton==3.9.0
 
 .PHONY: help demo test test-newest test-oldest test-slow test-tpu test-gpu lint format docs
 .PHONY: test-releases test-census test-trainers torchtitan
-.PHONY: tune census notebooks bench bench-jax-gpu bench-variants kernel-build install peers newest oldest tpu-compiler gpu-environment
+.PHONY: tune census notebooks bench bench-finetune bench-jax-gpu bench-variants kernel-build install peers newest oldest tpu-compiler gpu-environment
 
 help: ## list the targets and settings
 	@sed -n 's/^\([a-z-]*\):.*## /make \1|/p; s/^\([A-Z_]*\) ?=.*## /\1=|/p' Makefile \
@@ -82,7 +82,8 @@ test-tpu: tpu-compiler ## compile the JAX step with the real TPU compiler; needs
 
 test-gpu: gpu-environment ## check and time both twins on a GPU, with the torch that PYTHON has
 	TRITON_INTERPRET=0 XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU)/bin/python -m pytest -m gpu -rfEs \
-		$(wildcard tests/*_twin/test_gpu.py tests/torch_twin/test_triton*.py) tests/torch_twin/test_nccl.py
+		$(wildcard tests/*_twin/test_gpu.py tests/torch_twin/test_triton*.py) \
+		tests/torch_twin/test_nccl.py tests/torch_twin/test_schedules.py
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU)/bin/muon-parity --torch-device cuda
 	$(GPU)/bin/python -m benchmarks.step --real-gradients --shapes gpt2 moe llama3-1b llama3-8b $(ARGS)
 
@@ -115,6 +116,9 @@ bench-jax-gpu: newest $(NEWEST)/.cuda ## count the JAX step as XLA compiles it f
 
 bench-variants: $(VENV)/.demo ## train the demo's model with each variant (about an hour)
 	$(PY) -m benchmarks.variants $(ARGS)
+
+bench-finetune: install ## fine-tune two pretrained models with Muon and AdamW (about an hour)
+	$(PY) -m benchmarks.finetune $(ARGS)
 
 kernel-build: ## build the torch twin for Hugging Face's `kernels`, in out/kernel
 	$(PYTHON) -m tools.kernel_build out/kernel
