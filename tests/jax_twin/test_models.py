@@ -428,3 +428,13 @@ def test_injected_steps_know_what_the_boxes_told_init():
     tx = tx(OPTIONS["learning_rate"])
     updates, _ = jax.jit(tx.update)(grads, nn.unbox(tx.init(params)), nn.unbox(params))
     assert_close(by_name(updates), oracle_for(params, {"mix.kernel": STACK}).step(by_name(grads)))
+
+
+@pytest.mark.parametrize(
+    "shapes", [{"weight_ih": (16, 8), "weight_hh": (16, 4)}, {"in_proj_weight": (36, 12)}], ids=str
+)
+def test_torchs_fused_weights_in_a_plain_dict_are_not_cut_across_their_parts(shapes):
+    random, tx = np.random.default_rng(0), muon_jax.muon(0.02)
+    grads = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    oracle = Oracle(grads, dict.fromkeys(shapes, Rule(inputs=0, outputs=1)), learning_rate=0.02)
+    assert_close(jax.jit(tx.update)(grads, tx.init(grads), grads)[0], oracle.step(grads))
