@@ -119,16 +119,20 @@ def saved(tmp_path_factory):
             r"lr_scale is 1\.7 in the file, but 0\.3 for 'layers\.2\.[^']*' and 2 more\n",
         ),
         ({"adam_eps_root": None}, r"adam_eps_root is 0\.5 in the file, but None"),
+        ({"momentum": 0.7}, r"momentum is 'a schedule' in the file, but 0\.7"),
     ],
 )
-def test_a_file_is_refused_for_another_factor_or_root(saved, changed, message):
+def test_a_file_is_refused_for_another_factor_or_root_or_a_forgotten_schedule(
+    saved, changed, message
+):
     with pytest.raises(ValueError, match=message):
         muon_torch.interop.load(saved, muon_torch.Muon(unscanned_model(), **UNSCANNED | changed))
 
 
-def test_a_scheduled_number_need_not_agree(saved):
-    optimizer = muon_torch.Muon(model := unscanned_model(), **UNSCANNED | {"momentum": 0.7})
-    muon_torch.interop.load(saved, optimizer)
+def test_a_schedule_may_follow_a_number(tmp_path):
+    path, state = tmp_path / "run", muon_jax.muon(0.1).init(PROBLEM.params)
+    muon_jax.interop.save(path, PROBLEM.params, state, options=SCANNED | {"momentum": 0.7})
+    muon_torch.interop.load(path, muon_torch.Muon(model := unscanned_model(), **UNSCANNED))
     expected = PROBLEM.params["layers.up.bias"][1]
     np.testing.assert_array_equal(model.layers[1].up.bias.detach(), expected)
 

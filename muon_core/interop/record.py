@@ -30,7 +30,7 @@ _BINDING = {
     ADAMW: ("adam_b1", "adam_b2", "adam_eps"),
 }
 
-# In place of the value of an option that follows a schedule. Like a rate, it need not agree.
+# In place of the value of an option that follows a schedule, which no file can hold.
 SCHEDULE = "a schedule"
 
 # The shape and the dtype of a tensor.

@@ -131,7 +131,7 @@ def _options(link: Link) -> Iterator[tuple[str, Any, Any]]:
     for option in sorted(theirs.options.keys() | ours.options.keys()):
         default = getattr(DEFAULTS, option, "unknown to this release")
         values = theirs.options.get(option, default), ours.options.get(option, default)
-        if SCHEDULE not in values:
+        if values[1] != SCHEDULE:  # A schedule may go on from a number, but not the reverse.
             yield option, *values
     for words, saved, given in (
         ("lr_scale", theirs.lr_scale, ours.lr_scale),
