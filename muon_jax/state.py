@@ -145,9 +145,8 @@ def _check_offload(options: Options) -> None:
     if options.offload_state and private.is_in_multi_steps():
         raise ValueError(
             "offload_state does not work inside optax.MultiSteps, which would pass over the whole "
-            "state in host memory in every micro-step. Turn it off, or accumulate k gradients with "
-            "optax.chain(optax.apply_every(k), optax.scale(1 / k), "
-            "optax.conditionally_transform(muon(...), lambda step: step % k == k - 1))."
+            "state in host memory in every micro-step. Turn it off, or average the micro-batches' "
+            "gradients in your own step, as with lax.scan, and call update once."
         )
 
 
