@@ -1,9 +1,14 @@
 """Fine-tunes a Hugging Face language model on a text file with Muon.
 
     python examples/finetune_hf.py notes.txt
+    python examples/finetune_hf.py notes.txt --lora 8
     torchrun --nproc-per-node 8 examples/finetune_hf.py notes.txt --model distilbert/distilgpt2
 
 The last tenth of the text is held out, and its loss is printed before and after training.
+
+To train all weights, try two and four times AdamW's rate; the default is twice Trainer's 5e-5.
+With LoRA, keep a rate that you tuned for AdamW; the default is four times the customary 2e-4.
+"Fine-tuning" in docs/training.md has the reasons.
 """
 
 import argparse
@@ -15,6 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 from muon_torch import hf
 
 Examples = list[dict[str, list[int]]]
+
+FULL_RATE, LORA_RATE = 1e-4, 8e-4
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -28,11 +35,15 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--steps", type=positive, default=100)
     add("--batch-size", type=positive, default=8, help="sequences per device")
     add("--length", type=positive, default=256, help="tokens per sequence")
-    add("--lr", type=float, default=1e-4)
+    add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters; needs peft")
+    add("--lr", type=float, help=f"default: {FULL_RATE}, or {LORA_RATE} with --lora")
     add("--per-head", action="store_true", help="orthogonalize each attention head on its own")
     add("--qk-clip", type=float, metavar="THRESHOLD", help="cap the attention logits")
     add("--resume", action="store_true", help="continue from the last checkpoint in --output")
-    return parser.parse_args(argv)
+    options = parser.parse_args(argv)
+    if options.lr is None:
+        options.lr = LORA_RATE if options.lora else FULL_RATE
+    return options
 
 
 def positive(text: str) -> int:
@@ -67,6 +78,18 @@ def split_examples(tokens: list[int], length: int) -> tuple[Examples, Examples]:
     return examples[:-held_out], examples[-held_out:]
 
 
+def with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
+    """Freezes the model, and adds an adapter to every linear layer but the head."""
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ModuleNotFoundError:
+        raise SystemExit("--lora needs PEFT: pip install peft") from None
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+    )
+    return get_peft_model(model, config)
+
+
 def main(argv: list[str] | None = None) -> tuple[float, float]:
     """Trains and saves the model, and returns its held-out loss before and after."""
     options = parse_arguments(argv)
@@ -78,6 +101,8 @@ def main(argv: list[str] | None = None) -> tuple[float, float]:
     context = getattr(model.config, "max_position_embeddings", options.length)
     if options.length > context:
         raise SystemExit(f"--length is {options.length}, but {options.model} allows {context}.")
+    if options.lora:
+        model = with_lora(model, options.lora)
 
     args = TrainingArguments(
         options.output,

@@ -5,9 +5,7 @@ import math
 import types
 
 import pytest
-import tokenizers
 import torch
-import transformers as tf
 
 from benchmarks.finetune import __main__ as cli
 from benchmarks.finetune import report, tasks
@@ -17,15 +15,6 @@ from tests.torch_twin.hf import tiny
 
 def cells(text):
     return [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("|")][2:]
-
-
-def save(architecture, folder, **special):
-    """Stores a random model with a tokenizer of single characters."""
-    vocabulary = {chr(code): code for code in range(128)}
-    characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tf.PreTrainedTokenizerFast(tokenizer_object=characters, **special).save_pretrained(folder)
-    tiny.build(architecture, vocab_size=128).save_pretrained(folder)
-    return str(folder)
 
 
 def test_the_table_has_means_spreads_and_the_best_rates():
@@ -91,7 +80,7 @@ def test_no_held_out_window_is_trained_on_and_each_has_its_module(tmp_path, monk
         return torch.arange(count).view(len(windows), -1)
 
     monkeypatch.setattr(tasks, "keep_only_used_tokens", positions_for_tokens)
-    task = tasks.load(save("bert", tmp_path, cls_token="\1"))
+    task = tasks.load(tiny.save("bert", tmp_path, cls_token="\1"))
     inputs = torch.cat([task.inputs, task.held_out_inputs])
     assert inputs.flatten().sort().values.equal(torch.arange(count))
     labels = torch.cat([task.labels, task.held_out_labels])
@@ -99,7 +88,10 @@ def test_no_held_out_window_is_trained_on_and_each_has_its_module(tmp_path, monk
 
 
 def test_a_study_prints_its_runs_and_resumes(tmp_path, capsys):
-    models = [save("gpt_neox", tmp_path / "neox"), save("bert", tmp_path / "bert", cls_token="\1")]
+    models = [
+        tiny.save("gpt_neox", tmp_path / "neox"),
+        tiny.save("bert", tmp_path / "bert", cls_token="\1"),
+    ]
     out = tmp_path / "runs.jsonl"
     command = ["--models", *models, "--rates=0.01", "--steps=10", "--seeds=1", f"--out={out}"]
     cli.main(command)

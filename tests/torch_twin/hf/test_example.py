@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as tf
 
+from tests.torch_twin.hf import tiny
 from tests.torch_twin.hf.test_resume import run_and_resume
 from tests.torch_twin.ranks import run_on_ranks
 
@@ -65,6 +66,25 @@ def test_holds_out_the_end_of_the_text():
     assert [token for row in held_out for token in row["labels"]] == list(range(72, 80))
     with pytest.raises(SystemExit, match="7 tokens and --length is 4"):
         example.split_examples(list(range(7)), 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate"), [([], 1e-4), (["--lora=8"], 8e-4), (["--lora=8", "--lr=0"], 0)]
+)
+def test_the_rate_follows_the_method_unless_it_is_given(flags, rate):
+    assert example.parse_arguments(["text", *flags]).lr == rate
+
+
+def test_lora_saves_the_adapters_that_lowered_the_loss(tmp_path):
+    (tmp_path / "ledger.txt").write_text(ledger(10))
+    base, output = tiny.save("llama", tmp_path / "base"), tmp_path / "out"
+    options = [f"--model={base}", "--lora=2", "--steps=20", "--length=12", "--lr=1e-2"]
+    before, after = example.main([str(tmp_path / "ledger.txt"), f"--output={output}", *options])
+    assert after < before - 0.02
+    assert json.loads((output / "adapter_config.json").read_text())["r"] == 2
+    _, held_out = example.split_examples(list(ledger(10).encode()), 12)
+    saved = tf.AutoModelForCausalLM.from_pretrained(output)
+    assert saved(**tiny.batch(held_out)).loss.item() == pytest.approx(after, rel=1e-5)
 
 
 @pytest.mark.slow

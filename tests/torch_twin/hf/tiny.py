@@ -1,5 +1,6 @@
 """Tiny models of real architectures, and a Trainer for them."""
 
+import tokenizers
 import torch
 import transformers as tf
 
@@ -61,6 +62,15 @@ def build(architecture, **overrides):
     cls = getattr(tf, class_name)
     torch.manual_seed(0)
     return cls(cls.config_class(**config | overrides))
+
+
+def save(architecture, folder, **special):
+    """Stores a random model with a tokenizer of single characters."""
+    vocabulary = {chr(code): code for code in range(128)}
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tf.PreTrainedTokenizerFast(tokenizer_object=characters, **special).save_pretrained(folder)
+    build(architecture, vocab_size=128).save_pretrained(folder)
+    return str(folder)
 
 
 def excite(model):
