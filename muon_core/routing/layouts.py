@@ -90,12 +90,13 @@ class Layouts:
             if self._follows_a_norm(name):
                 return LayerLayout(IN_OUT, "projection")
             if param.layout and not self._stacked[name] and not param.facts.path:
-                return LayerLayout(param.layout, param.layer, self.split(name))
-            kind = {"kernel": "dense", "weight": "linear"}.get(leaf(name))
-            if not self._inputs_first(name):
-                return LayerLayout(OUT_IN, kind, self.split(name))
-            is_turned = fused.is_stock(name) and not kind  # Its parts lie along the inputs.
-            return LayerLayout(IN_OUT, kind, None if is_turned else self.split(name))
+                matrix, kind = param.layout, param.layer
+            else:
+                matrix = IN_OUT if self._inputs_first(name) else OUT_IN
+                kind = {"kernel": "dense", "weight": "linear"}.get(leaf(name))
+            # One of torch's fused weights, read as (in, out), has its parts along the inputs.
+            is_turned = matrix == IN_OUT and fused.is_stock(name) and leaf(name) != "kernel"
+            return LayerLayout(matrix, kind, None if is_turned else self.split(name))
         if param.layout and not self._stacked[name]:
             return LayerLayout(param.layout, param.layer)
         readers = self._by_axis_names, self._convolution, self._attention, self._experts
