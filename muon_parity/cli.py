@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Prints the table, and returns 0 if all agree, 1 on a mismatch, 2 if nothing can be run."""
     args = _parser().parse_args(argv)
     if not (rows := _rows(args)):
-        _parser().error(f"argument --match: no row has {' or '.join(map(repr, args.match))}")
+        _parser().error(_why_no_rows(args))
     if args.mesh:
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(mesh.SIZE))
     drivers = _drivers(args.only, args.torch_device)
@@ -109,6 +109,19 @@ def _rows(args: argparse.Namespace) -> list[_Row]:
 
     sharded = [_Row(check, name, axes) for name, axes, check in mesh.CHECKS] if args.mesh else []
     return [*filter(is_wanted, [*map(_Row, CHECKS), *sharded])]
+
+
+def _why_no_rows(args: argparse.Namespace) -> str:
+    def would_do(**flags: bool) -> bool:
+        return bool(_rows(argparse.Namespace(**vars(args) | flags)))
+
+    words = " or ".join(map(repr, args.match))
+    if would_do(mesh=True):
+        return f"argument --mesh: only sharded rows have {words}. Add --mesh"
+    if would_do(quick=False, mesh=True):
+        also = "" if would_do(quick=False) else ", and add --mesh"
+        return f"argument --quick: none of its rows has {words}. Leave --quick out{also}"
+    return f"argument --match: no row has {words}"
 
 
 def _count(text: str) -> int:

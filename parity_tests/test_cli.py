@@ -136,6 +136,21 @@ def test_a_bad_argument_is_named(argv, capsys):
     assert repr(argv[1]) in error
 
 
+@pytest.mark.parametrize(
+    ("argv", "flag", "remedy"),
+    [
+        (["--match", "mesh"], "--mesh", "Add --mesh"),
+        (["--quick", "--match", "normuon"], "--quick", "Leave --quick out\n"),
+    ],
+)
+def test_the_flag_that_hides_the_matching_rows_is_named(argv, flag, remedy, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(argv)
+    error = capsys.readouterr().err
+    assert f"argument {flag}:" in error
+    assert remedy in error
+
+
 def labels(output):
     return [line[:45].strip() for line in output.splitlines() if line.endswith(" ok")]
 
