@@ -15,6 +15,7 @@ Example:
 import dataclasses
 import fnmatch
 import fractions
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -438,7 +439,9 @@ class Oracle:
         if isinstance(self.scaling, str):
             return SCALINGS[self.scaling](fan_out, fan_in)
         if callable(self.scaling):
-            return self.scaling(fan_in=fan_in, fan_out=fan_out)
+            if {"fan_in", "fan_out"} <= _argument_names(self.scaling):
+                return self.scaling(fan_in=fan_in, fan_out=fan_out)
+            return self.scaling(fan_in, fan_out)
         orthogonal = np.eye(fan_out, fan_in)
         return self.scaling / math.sqrt(np.mean(orthogonal**2))
 
@@ -457,3 +460,10 @@ class Oracle:
             seen = np.stack([as_float64(batch[name]) for batch in micro_batches if name in batch])
             maxima = np.where(np.isfinite(seen), seen, 0).max(axis=0)
             self.attention[name].clip(self.params, maxima, self.threshold)
+
+
+def _argument_names(function: Callable[..., Any]) -> set[str]:
+    try:
+        return set(inspect.signature(function).parameters)
+    except ValueError:  # A builtin, such as max.
+        return set()
