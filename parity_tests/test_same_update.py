@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import linen
+from flax import linen, nnx
 from torch import nn
 
 import muon_jax
@@ -155,6 +155,52 @@ def test_a_rate_for_each_scanned_layer(scanned):
     keywords |= advice(text)
     assert keywords["lr_scale"]["h.1.mix.bias"] == 0.5
     assert_same_update(*scanned, **keywords)
+
+
+@pytest.mark.parametrize("rates", [None, {"*mix*": 0.5}])
+def test_a_frozen_layer_is_a_rate_of_zero_in_a_stack(routes_only, rates):
+    params, port = encoder(3)
+    port.h[0].requires_grad_(False)
+    mended = advice(failure(params, port, **ENCODER, lr_scale=rates))
+    assert [*mended] == ["lr_scale"]
+    assert mended["lr_scale"]["blocks.mix.kernel"] == ([0, 0.5, 0.5] if rates else [0, 1, 1])
+    assert_same_update(params, port, **ENCODER, **mended)
+    assert "  rule  " in failure(params, port, **ENCODER, lr_scale={"blocks.*": [1, 0, 1]})
+
+
+def test_one_glob_may_stop_a_layer_of_a_stack_whose_port_has_the_same_name():
+    params = {"layers": {"up": {"kernel": jnp.zeros((3, 8, 12))}}}
+    port = modules(layers=nn.ModuleList(modules(up=nn.Linear(8, 12, False)) for _ in range(3)))
+    keywords = {"lr_scale": {"layers.*": [0, 1, 1]}, "scan_axis": 0} | DECAYS
+    assert "  rate  " in failure(params, port, **keywords)
+    port.layers[0].requires_grad_(False)
+    assert_same_update(params, port, **keywords)
+
+
+@pytest.mark.parametrize("scaling", [lambda a, b: (a / b) ** 0.5, slow(max)])
+def test_a_scaling_function_may_name_its_arguments_freely(scaling):
+    assert_same_update(*layer(), scaling=scaling)
+
+
+def test_what_does_not_train_is_left_out_wherever_it_is(routes_only):
+    params, port = layer()
+    assert_same_update({"params": params, "batch_stats": {"bn": {"mean": jnp.zeros(8)}}}, port)
+    assert 'variables["params"]' in failure({"params": params, "own": {"x": jnp.zeros(8)}}, port)
+    rngs = nnx.Rngs(0)
+    model = nnx.Dict(up=nnx.Linear(8, 12, rngs=rngs), drop=nnx.Dropout(0.1, rngs=rngs))
+    assert_same_update(model, port)
+    assert_same_update({"all": model}, modules(all=port))
+    attention = eqx.nn.MultiheadAttention(2, 8, key=jax.random.key(0))
+    assert_same_update({"attn": attention}, modules(attn=nn.MultiheadAttention(8, 2, bias=False)))
+
+
+def test_weights_that_are_tied_on_one_side_are_called_that():
+    params = {"embed": {"embedding": jnp.zeros((20, 8))}}
+    port = modules(embed=nn.Embedding(20, 8), head=nn.Linear(8, 20, bias=False))
+    assert "If it is tied to 'embed.weight' in JAX" in failure(params, port)
+    port.head.weight = port.embed.weight
+    params["head"] = {"kernel": jnp.zeros((8, 20))}
+    assert "are tied in torch, but not in JAX" in failure(params, port)
 
 
 def test_a_scheduled_decay_counts_though_it_starts_at_zero(routes_only):

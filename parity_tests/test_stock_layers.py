@@ -13,7 +13,7 @@ import muon_torch.interop
 from muon_jax import Matrix
 from muon_jax.params import tree
 from muon_parity import assert_same_update
-from muon_parity.models import pairs, samples, twins
+from muon_parity.models import partners, routes, samples, twins
 from muon_parity.oracle import relative_error
 from parity_tests.ports import advice, failure, modules, shapes
 
@@ -235,7 +235,8 @@ def test_the_paired_entries_compute_the_same(kind):
     _, port, build, _ = LAYERS[kind]
     params = jax.tree.map(lambda x: rng.standard_normal(x.shape, "f"), build())
     options = twins.read_options({"jax_rules": None, "torch_rules": None})
-    links, _ = pairs.find([twins.in_jax(params, options), twins.in_torch(port, options)], None)
+    both = twins.route(params, port, options)
+    links, _ = partners.find(both, None, routes.Comparison(both, options))
     weights = {name: torch.zeros_like(x) for name, x in port.named_parameters()}
     for link in links:
         moved = link.move(tree.arrays(params)[link.source.record.name][link.source.box])

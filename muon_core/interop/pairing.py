@@ -1,4 +1,4 @@
-"""Which parameters of the file belong to which of the model, going by their names."""
+"""Which parameters of a source, such as a file, belong to which of a target, by their names."""
 
 import collections
 import dataclasses
@@ -10,11 +10,11 @@ from typing import NamedTuple
 from muon_core.errors import nearest
 from muon_core.interop import stock
 from muon_core.interop.name_map import LOADING, NameMap, Purpose, Renamed
-from muon_core.interop.record import JAX, Record, Run
+from muon_core.interop.record import JAX, PLAIN, Record, Run
 from muon_core.routing import FROZEN
 
 Key = tuple[str | int, ...]
-SIDES = FILE, MODEL = 0, 1
+SIDES = SOURCE, TARGET = 0, 1
 
 _MOST_STACKED_AXES = 4  # Without a limit, a name with many numbers would take forever.
 _WEIGHTS = dict.fromkeys(("kernel", "embedding", "scale"), "weight")
@@ -50,7 +50,7 @@ class Match(NamedTuple):
     """An item and its partner on the other side, or the separate layers that it stacks.
 
     Attributes:
-        side: Where `item` is: FILE or MODEL.
+        side: Where `item` is: SOURCE or TARGET.
         item: The item.
         partners: Its partners by their layer numbers; a lone partner has none.
         lists: For each of those numbers, the name of the list that it counts in.
@@ -63,12 +63,12 @@ class Match(NamedTuple):
 
 
 def pair(
-    file: Run, model: Run, name_map: NameMap, purpose: Purpose = LOADING
+    source: Run, target: Run, name_map: NameMap, purpose: Purpose = LOADING
 ) -> tuple[list[Match], list[str]]:
     """Pairs the parameters, by ever looser spellings, and lists those that it cannot pair."""
-    runs, problems = (file, model), []
+    runs, problems = (source, target), []
     renamed: dict[Record, Renamed] = {}
-    if file.framework != model.framework:
+    if source.framework != target.framework:
         in_jax = next(run for run in runs if run.framework == JAX).records
         problems += name_map.problems([record.name for record in in_jax], purpose.keyword)
         renamed = {record: name_map.rename(record.name) for record in in_jax}
@@ -157,9 +157,9 @@ class _Pairing:
         for side in SIDES:
             for item in [item for item in self._free[side] if len(suitors[item]) > 1]:
                 self._refuse(side, item, [*suitors[item]])
-        for item in list(self._free[FILE]):
-            for other in suitors[item].keys() & self._free[MODEL].keys():
-                self._accept(Match(FILE, item, {(): other}))
+        for item in list(self._free[SOURCE]):
+            for other in suitors[item].keys() & self._free[TARGET].keys():
+                self._accept(Match(SOURCE, item, {(): other}))
 
     def pair_stacks(self, side: int, spell: Callable[[str], Key]) -> None:
         """Pairs each item of `side` with those whose names differ from it by layer numbers."""
@@ -202,8 +202,19 @@ class _Pairing:
                 words += f" is in {places[side]} only"
                 if alike := by_leaf[_standard(item.spellings[0])[-1]]:
                     words += f" (unpaired in {places[1 - side]}: {nearest(spelling, alike[:50])})"
+                elif not self._purpose.moves_values and (table := self._table_like(side, record)):
+                    words += f". If it is tied to {table!r} in {places[1 - side]}, tie it in both"
                 problems.append(words)
         return problems
+
+    def _table_like(self, side: int, record: Record) -> str | None:
+        """Returns the name of a paired table that has the size of what may be its head."""
+        for match in self.matches:
+            for other in [match.item] if match.side == side else match.partners.values():
+                is_table = other.record.layer == PLAIN and len(other.record.shape) == 2
+                if is_table and sorted(other.record.shape) == sorted(record.shape):
+                    return other.record.name
+        return None
 
     def _by_key(self, side: int, spell: Callable[[str], Key]) -> dict[Key, list[Item]]:
         by_key: dict[Key, list[Item]] = {}
@@ -219,9 +230,16 @@ class _Pairing:
     def _refuse(self, side: int, item: Item, others: Sequence[Item]) -> None:
         place = self._purpose.places[side]
         choices = " or ".join(dict.fromkeys(repr(other.record.name) for other in others))
-        self.problems.append(
-            f"it is ambiguous whether {item.record.name!r} in {place} is {choices}"
-        )
+        problem = f"it is ambiguous whether {item.record.name!r} in {place} is {choices}"
+        for own, (one, *rest), apart in (side, [item], others), (1 - side, others, [item]):
+            is_tied = one.record.aliases and all(x.record is one.record for x in rest)
+            if is_tied and not self._purpose.moves_values:
+                places, names = self._purpose.places, [one.record.name, *one.record.aliases]
+                problem = (
+                    f"{names} are tied in {places[own]}, but not in {places[1 - own]}, which has "
+                    f"{[x.record.name for x in apart]}. Tie them in both models, or in neither"
+                )
+        self.problems.append(problem)
         self._take(side, item, others)
 
     def _take(self, side: int, item: Item, others: Sequence[Item]) -> None:

@@ -93,10 +93,9 @@ class Link:
             np.broadcast_to(numbers.reshape(source.neuron_shape), source.shape)[self.source.box]
         )
         found = moved.min(target.inputs, keepdims=True)
-        if (
-            source.fan_in != target.fan_in
-            or (found != moved.max(target.inputs, keepdims=True)).any()
-        ):
+        if {source.fan_in, math.prod(self.target.sizes(target.inputs))} != {target.fan_in} or (
+            found != moved.max(target.inputs, keepdims=True)
+        ).any():
             return None
         # Two matrices that share a row must share all of their rows.
         theirs, ours = _matrix_numbers(source).ravel(), _matrix_numbers(target)
@@ -128,8 +127,8 @@ def link(
         return _link_matrices(source, target, one, other, purpose)
     else:
         orders = [_order_by_shape(source, target, purpose), target.axes]
-    if not _regroups(source.sizes(orders[0]), target.sizes(orders[1])):
-        raise _misshapen(pieces, purpose)
+    if not regroups(source.sizes(orders[0]), target.sizes(orders[1])):
+        raise misshapen(pieces, purpose)
     return Link(source, target, *orders)
 
 
@@ -159,9 +158,7 @@ def _transposed_orders(source: Piece, target: Piece, purpose: Purpose) -> list[O
     """Returns (in, out, *window), as the target has it, but for any flip of the window."""
     pieces = source, target
     if purpose.moves_values or target.record.layer != TRANSPOSED:
-        raise _undecided(
-            pieces, "frameworks store transposed convolutions in several ways", purpose
-        )
+        raise undecided(pieces, "frameworks store transposed convolutions in several ways", purpose)
     outputs, inputs, *window = _convolution_order(source)
     usual, swapped = (inputs, outputs, *window), (outputs, inputs, *window)
     if not source.record.inputs_first or source.sizes(swapped) != target.sizes():
@@ -169,7 +166,7 @@ def _transposed_orders(source: Piece, target: Piece, purpose: Purpose) -> list[O
     if source.sizes(usual) == target.sizes() and source.sizes([inputs]) != (1,):
         places = (tuple(map(source.axes.index, order)) for order in (usual, swapped))
         why = "its axes are {} in Flax by default, and {} with transpose_kernel=True"
-        raise _undecided(pieces, why.format(*places), purpose)
+        raise undecided(pieces, why.format(*places), purpose)
     return [swapped, target.axes]
 
 
@@ -197,11 +194,9 @@ def _link_matrices(
         min(len(one[1]), len(other[1])) > 1
         and source.record.inputs_first != target.record.inputs_first
     ):
-        raise _undecided((source, target), "both have several input axes", purpose)
-    if not all(
-        _regroups(source.sizes(a), target.sizes(b)) for a, b in zip(one, other, strict=True)
-    ):
-        raise _misshapen((source, target), purpose)
+        raise undecided((source, target), "both have several input axes", purpose)
+    if not all(regroups(source.sizes(a), target.sizes(b)) for a, b in zip(one, other, strict=True)):
+        raise misshapen((source, target), purpose)
     return Link(source, target, one[0] + one[1], other[0] + other[1])
 
 
@@ -213,11 +208,11 @@ def _order_by_shape(source: Piece, target: Piece, purpose: Purpose) -> Order:
     if len(fits) == 1:
         return ones + fits[0]
     if math.prod(source.sizes()) != math.prod(target.sizes()):
-        raise _misshapen((source, target), purpose)
-    raise _undecided((source, target), "the layer is not recognised", purpose)
+        raise misshapen((source, target), purpose)
+    raise undecided((source, target), "the layer is not recognised", purpose)
 
 
-def _regroups(a: Sequence[int], b: Sequence[int]) -> bool:
+def regroups(a: Sequence[int], b: Sequence[int]) -> bool:
     """Says whether one shape is the other with some adjacent axes merged."""
     one, other = ({math.prod(shape[:n]) for n in range(len(shape) + 1)} for shape in (a, b))
     return math.prod(a) == math.prod(b) and (one <= other or other <= one)
@@ -231,11 +226,13 @@ def _matrix_numbers(view: View) -> np.ndarray:
     return numbers.reshape([view.neuron_shape[a] for a in view.order]).transpose(view.inverse)
 
 
-def _misshapen(pieces: Sequence[Piece], purpose: Purpose) -> MisfitError:
+def misshapen(pieces: Sequence[Piece], purpose: Purpose) -> MisfitError:
+    """Returns the error for two pieces whose shapes do not fit."""
     return MisfitError(f"{pieces[0]} in {purpose.places[0]} does not fit {pieces[1]}")
 
 
-def _undecided(pieces: Sequence[Piece], why: str, purpose: Purpose) -> MisfitError:
+def undecided(pieces: Sequence[Piece], why: str, purpose: Purpose) -> MisfitError:
+    """Returns the error for two pieces that fit in several ways."""
     return MisfitError(
         f"it is ambiguous how {pieces[0]} in {purpose.places[0]} lies in {pieces[1]}, as {why}. "
         f"Give the order of the axes, as in {purpose.keyword}={{jax_name: (torch_name, (1, 0))}} "

@@ -8,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from muon_core.interop.pairing import SIDES
 from muon_core.interop.record import Record
 from muon_core.interop.relayout import Link
 from muon_core.matrix import Matrix, View
-from muon_core.routing import ADAMW, MUON, rules
+from muon_core.routing import ADAMW, FROZEN, MUON, evidence, factors, rules
 from muon_parity.models import pairs, routes
+from muon_parity.models.pairs import IN_JAX, IN_TORCH, SIDES
 from muon_parity.models.report import Difference
 from muon_parity.models.twins import Twin
-
-_JAX, _TORCH = SIDES
 
 
 def keywords(
@@ -27,12 +25,14 @@ def keywords(
     comparison: routes.Comparison,
 ) -> dict[str, Any]:
     """Returns what to pass. A stack or a fused weight is mended with all of its partners."""
-    kinds: dict[Record, set[str]] = {}
+    kinds: dict[Link, set[str]] = {}
     for difference in differences:
-        kinds.setdefault(difference.link.source.record, set()).add(difference.what)
+        kinds.setdefault(difference.link, set()).add(difference.what)
     wanted: dict[str, dict[str, Any]] = {}
-    for group in pairs.connected(links):
-        what = {x for record in pairs.records(group, _JAX) for x in kinds.get(record, ())}
+    for whole in pairs.connected(links):
+        held = _frozen_layers(whole)
+        group = [link for link in whole if link not in held]
+        what = {x for link in group for x in kinds.get(link, ())}
         if what & {routes.RULE, routes.MATRICES}:
             for twin, found in zip(twins, _rules(twins, group, comparison), strict=True):
                 wanted.setdefault(f"{twin.framework}_rules", {}).update(found)
@@ -41,7 +41,43 @@ def keywords(
         if routes.DECAY in what:
             keyword, found = _decays(twins, group)
             wanted.setdefault(keyword, {}).update(found)
+        if any(routes.RULE in kinds.get(link, ()) for link in held):
+            rates = wanted.setdefault("lr_scale", {})
+            rates |= _stopped(twins, held, rates)
     return {keyword: _in_full(keyword, x, twins) for keyword, x in wanted.items() if x}
+
+
+def _frozen_layers(group: Sequence[Link]) -> dict[Link, int]:
+    """Finds the frozen layers whose partner is a stack that must go on training, with its side."""
+    live = {x.record for link in group if not pairs.has_frozen_end(link) for x in pairs.ends(link)}
+    return {
+        link: side
+        for link in group
+        for side, piece in enumerate(pairs.ends(link))
+        if piece.layer and piece.record in live and pairs.ends(link)[1 - side].record.rule == FROZEN
+    }
+
+
+def _stopped(
+    twins: Sequence[Twin], held: Mapping[Link, int], rates: Mapping[str, Any]
+) -> dict[str, Any]:
+    """No rule freezes a part of a stack, so these get an array of rates with zeros in it."""
+    arrays: dict[tuple[int, str], np.ndarray] = {}
+    for link, side in held.items():
+        piece = pairs.ends(link)[side]
+        record, layer = piece.record, dict(piece.layer)
+        if (key := (side, record.name)) not in arrays:
+            shape = [n if axis in layer else 1 for axis, n in enumerate(record.shape)]
+            arrays[key] = np.ones(shape) * np.array(rates.get(record.name, record.lr_scale))
+        pairs.within(arrays[key], piece.box)[...] = 0
+    found = {}
+    for (side, name), x in arrays.items():
+        twin = twins[side]
+        read = evidence.read([x.param for x in twin.routes.values()], (), twin.router.scan_axis)
+        stacked = dict(zip(twin.routes, read, strict=True))[name].stacked
+        is_seen = stacked == tuple(axis for axis, n in enumerate(x.shape) if n > 1)
+        found[name] = factors.plain("lr_scale", x.squeeze() if is_seen else x)
+    return found
 
 
 def _rules(
@@ -55,7 +91,7 @@ def _rules(
         any(not twins[side].routes[x.name].automatic for x in pairs.records(group, side))
         for side in SIDES
     ]
-    for side in SIDES[::-1] if is_told[_JAX] else SIDES:
+    for side in SIDES[::-1] if is_told[IN_JAX] else SIDES:
         if (found := _following(group, side, comparison)) is not None:
             return [found if other == side else {} for other in SIDES]
     # Neither can follow the other. So one has its layers' own matrices, and the other follows that.
@@ -65,7 +101,7 @@ def _rules(
         if (found := _following(changed, 1 - side, comparison)) is not None:
             own = {x.name: rules.spell(x.view) if x.view else x.rule for x in whole.values()}
             return [own if other == side else found for other in SIDES]
-    fallback = "frozen" if any(x.idle for x in pairs.records(group, _TORCH)) else ADAMW
+    fallback = "frozen" if any(x.idle for x in pairs.records(group, IN_TORCH)) else ADAMW
     return [{x.name: fallback for x in pairs.records(group, side)} for side in SIDES]
 
 
@@ -136,13 +172,13 @@ def _decays(twins: Sequence[Twin], group: Sequence[Link]) -> tuple[str, dict[str
     found = [twins[side].routes[x.name] for side in SIDES for x in pairs.records(group, side)]
     if all(route.decay for route in found):
         return "weight_decay_scale", _factors(group, "decay_scale")
-    keyword = "weight_decay_scale" if twins[_JAX].router.no_decay is None else "no_decay"
+    keyword = "weight_decay_scale" if twins[IN_JAX].router.no_decay is None else "no_decay"
     return keyword, {route.param.name: 0.0 for route in found if route.decay}
 
 
 def _factors(group: Sequence[Link], field: str) -> dict[str, Any]:
     """Gives the parameters of one side their partners' factors. A side that has some leads."""
-    is_scaled = any(getattr(x, field) != 1 for x in pairs.records(group, _JAX))
+    is_scaled = any(getattr(x, field) != 1 for x in pairs.records(group, IN_JAX))
     for side in SIDES[::-1] if is_scaled else SIDES:
         found: dict[Record, set[float]] = {}
         for link in group:
@@ -162,6 +198,5 @@ def _in_full(keyword: str, wanted: Mapping[str, Any], twins: Sequence[Twin]) -> 
     if keyword == "no_decay":
         return [*(router.no_decay or ()), *new]
     scales = {"lr_scale": router.lr_scale, "weight_decay_scale": router.decay_scale}
-    old = {glob: np.array(x).tolist() for glob, x in scales.get(keyword, ())}
-    old = old if keyword in scales else dict(router.rules)
-    return new | {glob: x for glob, x in old.items() if glob not in new}
+    found = new | {glob: x for glob, x in scales.get(keyword, router.rules) if glob not in new}
+    return {glob: np.array(x).tolist() for glob, x in found.items()} if keyword in scales else found

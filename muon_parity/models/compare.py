@@ -11,7 +11,7 @@ import torch
 from muon_core.interop.relayout import Link
 from muon_core.routing import FROZEN
 from muon_parity.checks import Check
-from muon_parity.models import advice, pairs, report, routes, samples, twins, values
+from muon_parity.models import advice, pairs, partners, report, routes, samples, twins, values
 from muon_parity.models.report import Difference
 from muon_parity.models.twins import Twin
 
@@ -23,25 +23,21 @@ _A_FAULT = (
 
 def failure(params: Any, model: Any, name_map: Any, given: Mapping[str, Any]) -> str | None:
     """Returns the text of a failure, or None. `given` holds the options and each twin's rules."""
-
-    def route(options: Mapping[str, Any]) -> tuple[Twin, Twin]:
-        return twins.in_jax(params, options), twins.in_torch(model, options)
-
     options = twins.read_options(given)
-    both = route(options)
+    both = twins.route(params, model, options)
     twins.check_globs(both, options.get("strict_rules", True))
-    links, problems = pairs.find(both, name_map)
-    if problems:
-        return report.unpaired(problems)
     comparison = routes.Comparison(both, options)
+    links, problems = partners.find(both, name_map, comparison)
+    if problems:
+        return report.unpaired(problems, twins.has_collections(params))
     if found := comparison.differences(links):
         mended = advice.keywords(both, links, found, comparison)
         if not _has_function(both, mended):  # What was frozen shows its rate and decay only now.
-            both = route(options | mended)
-            links, _ = pairs.find(both, name_map)
+            both = twins.route(params, model, options | mended)
+            links, _ = partners.find(both, name_map, comparison)
             mended |= advice.keywords(both, links, comparison.differences(links), comparison)
         return report.table(found, _remedy(both, found, mended))
-    if all(link.source.record.rule == FROZEN for link in links):
+    if all(map(pairs.has_frozen_end, links)):
         raise ValueError("Neither model has a parameter that trains, so there is nothing to check.")
     _warn_of_second_biases(both[1], links)
 

@@ -33,11 +33,13 @@ def table(differences: Iterable[Difference], remedy: str) -> str:
     return "\n".join(["The updates differ:", "", header, *_first(lines), "", remedy])
 
 
-def unpaired(problems: Iterable[str]) -> str:
+def unpaired(problems: Iterable[str], has_collections: bool) -> str:
     """Returns the list of what could not be paired."""
     lines = [*{_unnumbered(problem): problem for problem in [*problems][::-1]}.values()][::-1]
     heading = "The parameters do not pair up:"
-    remedy = "Pair differing names with name_map={jax_name: torch_name}: see docs/interop.md."
+    remedy = "Where only names differ, pass name_map={jax_name: torch_name}: see docs/interop.md."
+    if has_collections:
+        remedy += ' Of Linen\'s variables, pass only those that train: variables["params"].'
     return "\n  ".join([heading, *_first(lines)]) + f"\n{remedy}"
 
 

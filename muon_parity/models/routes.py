@@ -1,5 +1,6 @@
 """Compares all that the twins decide for each pair of parameters. Nothing here is rounded."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,29 @@ class Comparison:
         """Lists each way in which the two ends of a link are updated differently."""
         return [difference for link in links for difference in self._of(link)]
 
+    def verdict(self, link: Link) -> frozenset[str]:
+        """Returns what differs, but for the transposing of a square where that changes nothing."""
+        found = frozenset(difference.what for difference in self._of(link))
+        if MATRICES in found and not _tells_rows_from_columns(self._options):
+            for side, piece in enumerate(pairs.ends(link)):
+                view: Any = piece.record.view
+                if view.split == (view.fan_in,) and view.interleave == 1:
+                    turned = dataclasses.replace(view, inputs=view.outputs, outputs=view.inputs)
+                    record = dataclasses.replace(piece.record, view=turned)
+                    if self.has_same_matrices(pairs.with_record(link, side, record)):
+                        return found - {MATRICES}
+        return found
+
     def _of(self, link: Link) -> Iterator[Difference]:
+        both = pairs.ends(link)
+        if not all(map(is_still, both)):
+            yield from self._of_the_step(link)
+        heads = [x.get(p.record.name, _UNCLIPPED) for x, p in zip(self._heads, both, strict=True)]
+        is_left_out = pairs.has_frozen_end(link) and not all(map(is_still, both))
+        if not (is_left_out or _agree(link, *heads)):
+            yield Difference(link, CLIP, *map(_clipped, heads, both))
+
+    def _of_the_step(self, link: Link) -> Iterator[Difference]:
         both = pairs.ends(link)
         chosen = {piece.record.rule for piece in both}
         if len(chosen) > 1:
@@ -44,9 +67,6 @@ class Comparison:
             given = [getattr(piece.record, field) for piece in both]
             if (what == RATE or any(map(self._decays, chosen))) and not _agree(link, *given):
                 yield Difference(link, what, *map(_factor, given, both))
-        heads = [x.get(p.record.name, _UNCLIPPED) for x, p in zip(self._heads, both, strict=True)]
-        if not _agree(link, *heads):
-            yield Difference(link, CLIP, *map(_clipped, heads, both))
 
     def has_same_matrices(self, link: Link) -> bool:
         """Says whether Muon sees the same matrices at both ends. Like layers share the work."""
@@ -60,6 +80,19 @@ class Comparison:
             return False
         decay = self._options.get("weight_decay" if rule == MUON else "adam_weight_decay")
         return callable(decay) or bool(decay)
+
+
+def is_still(piece: Piece) -> bool:
+    """Says whether it is frozen, or has a rate of 0, which stops the decay too."""
+    return piece.record.rule == FROZEN or not pairs.within(piece.record.lr_scale, piece.box).any()
+
+
+def _tells_rows_from_columns(options: Mapping[str, Any]) -> bool:
+    """Says whether a square matrix gets another update than its transpose."""
+    if any(options.get(name) for name in ("normuon", "dion_fraction", "reproducible")):
+        return True
+    has_scales = any("int8" in str(options.get(x)) for x in ("momentum_dtype", "wire_dtype"))
+    return has_scales or options.get("preconditioning", "frobenius") != "frobenius"
 
 
 def _geometry(piece: Piece) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from muon_core.interop.record import WEIGHT, Record
 from muon_core.interop.relayout import Link, Piece
-from muon_core.routing import FROZEN, factors
+from muon_core.routing import factors
 from muon_parity.models import pairs
 
 _SMALL = 2**20  # Parameters with no more entries than this are not cut.
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 def batches(links: Sequence[Link]) -> Iterator[list[Sample]]:
     """Yields samples that can take a step together: each twin's have one type."""
     samples: dict[Any, Sample] = {}
-    for group in pairs.connected(x for x in links if x.source.record.rule != FROZEN):
+    for group in pairs.connected(x for x in links if not pairs.has_frozen_end(x)):
         is_small = _size(group) <= _SMALL
         for real in [group] if is_small else pairs.connected(group, _layer):
             kept = real if is_small else cut(real)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 import muon_jax
@@ -14,6 +15,7 @@ from muon_core.errors import bad_value
 from muon_core.interop.record import JAX, TORCH
 from muon_core.options import dtype_name
 from muon_core.routing import FROZEN, Route, Router
+from muon_core.routing.globs import Globs
 from muon_jax import api
 from muon_jax.backends.target import default_platform
 from muon_jax.params import tree
@@ -23,6 +25,8 @@ from muon_torch import devices
 from muon_torch.groups import routing
 
 _SYNONYMS = {"lr": "learning_rate", "adam_lr": "adam_learning_rate"}
+_FACTORS = "lr_scale", "weight_decay_scale"
+_UNTRAINED = "batch_stats", "cache", "intermediates", "perturbations"  # Linen's collections.
 _IN_JAX = inspect.signature(muon_jax.muon).parameters.keys()
 _IN_TORCH = inspect.signature(muon_torch.Muon).parameters.keys()
 
@@ -72,13 +76,55 @@ def keywords(framework: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in options.items() if name not in unwanted}
 
 
+def route(params: Any, model: Any, options: Mapping[str, Any]) -> tuple[Twin, Twin]:
+    """Routes both models. An array for a stack in JAX is kept from torch if torch refuses it."""
+    first = in_jax(params, options)
+    try:
+        return first, in_torch(model, options)
+    except ValueError:
+        rest = dict(options)
+    for keyword in filter(options.get, _FACTORS):
+        rest[keyword] = {
+            glob: x
+            for glob, x in options[keyword].items()
+            if not np.ndim(x) or Globs([glob]).first(first.names) is None
+        }
+    return first, in_torch(model, rest)
+
+
+def has_collections(params: Any) -> bool:
+    """Says whether it looks like Linen's variables, with a collection that we do not know."""
+    keys = set(params) if isinstance(params, Mapping) else set()
+    return "params" in keys and bool(keys - {"params", *_UNTRAINED})
+
+
+def _parameters(params: Any) -> Any:
+    """Leaves out statistics, counters and flags, wherever in the tree the models are."""
+
+    def is_nnx(x: Any) -> bool:
+        return "Module" in tree.kinds(x, "flax.nnx")
+
+    def of_model(x: Any) -> Any:
+        if not is_nnx(x):
+            return api._trainable(x)
+        from flax import nnx
+
+        return nnx.state(x, nnx.Param)
+
+    if isinstance(params, Mapping) and "params" in params:
+        params = {name: x for name, x in params.items() if name not in _UNTRAINED}
+    return jax.tree.map(
+        of_model, params, is_leaf=lambda x: is_nnx(x) or "Module" in tree.kinds(x, "equinox")
+    )
+
+
 def in_jax(params: Any, options: Mapping[str, Any]) -> Twin:
     """Routes a JAX model as `muon(...).init` would."""
     if isinstance(params, torch.nn.Module):
         raise bad_value("params", type(params), "the JAX model. The torch model comes second")
     rates = {name: options[name] for name in _SYNONYMS.values() if name in options}
     made: Any = muon_jax.muon(**rates, **keywords(JAX, options), rules=options["jax_rules"]).init
-    optimizer, params = made.__self__, api._trainable(params)
+    optimizer, params = made.__self__, _parameters(params)
     routes, _ = optimizer.resolve(params)
     leaves = tree.leaves(params)
     # An Equinox model may hold plain numbers. Without x64, JAX narrows an array of float64.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from muon_core.interop.pairing import SIDES
 from muon_core.interop.record import Record
 from muon_core.interop.relayout import Link
 from muon_parity.checks import oracle_options
 from muon_parity.models import draws, pairs, twins
 from muon_parity.models.limits import Limits
+from muon_parity.models.pairs import SIDES
 from muon_parity.models.report import Difference
 from muon_parity.models.samples import Sample
 from muon_parity.models.twins import Twin
