@@ -307,13 +307,19 @@ def _shared(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name in OPTION_NAMES}
 
 
-def _trainable(model: Any) -> Any:
-    """Leaves out what a whole model holds beside its parameters."""
-    packages = {kind.__module__.rsplit(".", 1)[0] for kind in type(model).__mro__}
-    if "flax.nnx" in packages and not hasattr(model, "keys"):
-        from flax import nnx
+def _trainable(models: Any) -> Any:
+    """Leaves out what whole models hold beside their parameters, wherever in a tree they are."""
 
-        return nnx.state(model, nnx.Param)
-    if "equinox._module" in packages:
-        return jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, model)
-    return getattr(model, "trainable_variables", model)  # Keras
+    def of(model: Any) -> Any:
+        if "Module" in tree.kinds(model, "flax.nnx"):
+            from flax import nnx
+
+            return nnx.state(model, nnx.Param)
+        if "Module" in tree.kinds(model, "equinox"):
+            return jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, model)
+        return getattr(model, "trainable_variables", model)  # Keras
+
+    def is_model(x: Any) -> bool:
+        return any("Module" in tree.kinds(x, package) for package in ("flax.nnx", "equinox"))
+
+    return jax.tree.map(of, models, is_leaf=is_model)

@@ -100,22 +100,9 @@ def has_collections(params: Any) -> bool:
 
 def _parameters(params: Any) -> Any:
     """Leaves out statistics, counters and flags, wherever in the tree the models are."""
-
-    def is_nnx(x: Any) -> bool:
-        return "Module" in tree.kinds(x, "flax.nnx")
-
-    def of_model(x: Any) -> Any:
-        if not is_nnx(x):
-            return api._trainable(x)
-        from flax import nnx
-
-        return nnx.state(x, nnx.Param)
-
     if isinstance(params, Mapping) and "params" in params:
         params = {name: x for name, x in params.items() if name not in _UNTRAINED}
-    return jax.tree.map(
-        of_model, params, is_leaf=lambda x: is_nnx(x) or "Module" in tree.kinds(x, "equinox")
-    )
+    return api._trainable(params)
 
 
 def in_jax(params: Any, options: Mapping[str, Any]) -> Twin:

@@ -438,3 +438,9 @@ def test_torchs_fused_weights_in_a_plain_dict_are_not_cut_across_their_parts(sha
     grads = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     oracle = Oracle(grads, dict.fromkeys(shapes, Rule(inputs=0, outputs=1)), learning_rate=0.02)
     assert_close(jax.jit(tx.update)(grads, tx.init(grads), grads)[0], oracle.step(grads))
+
+
+def test_explain_finds_the_parameters_of_models_in_a_dict(nnx):
+    rngs = nnx.Rngs(0)
+    models = {"a": nnx.Dict(up=nnx.Linear(4, 8, rngs=rngs), drop=nnx.Dropout(0.1, rngs=rngs))}
+    assert {*muon_jax.explain(models).routes} == {"a.up.kernel", "a.up.bias"}
