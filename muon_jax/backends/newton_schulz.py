@@ -24,8 +24,9 @@ _CACHE = 2**16
 # The elements that are worth a lane, and a batch of their own.
 _LANE, _LEAST_BATCH = 2**18, 2**15
 # The batches of a lane. More need less memory, but each is an iteration to compile.
-_TURNS = 3
-# The elements that iterate at once. JAX 0.12 wakes threads for a batch of products, at a loss.
+_TURNS = 6
+# The elements that iterate at once, unless they fill all lanes. JAX 0.12 wakes threads for a
+# batch of products, at a loss.
 _SMALL_CHUNK = 2**14 if jax.__version_info__ < (0, 12) else 2**12
 
 
@@ -120,7 +121,8 @@ def _lanes(groups: Sequence[_Group], arrays: Sequence[jax.Array]) -> list[list[_
     lanes: list[list[_Group]] = [[] for _ in range(count)]
     for places, matrices, plan, by_columns in groups:
         size = math.prod(arrays[places[0]].shape[1:])
-        plan = dataclasses.replace(plan, lanes=1, chunk=max(1, _SMALL_CHUNK // size))
+        chunk = plan.chunk if total >= plan.lanes * _LANE else max(1, _SMALL_CHUNK // size)
+        plan = dataclasses.replace(plan, lanes=1, chunk=chunk)
         batches = math.ceil(matrices * size / max(_LEAST_BATCH, total / (count * _TURNS)))
         for same in np.array_split(places, min(batches, len(places))):
             idlest = min(lanes, key=lambda lane: sum(x.matrices * x.plan.flops for x in lane))

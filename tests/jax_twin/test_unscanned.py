@@ -42,6 +42,11 @@ def test_small_layers_of_every_form(dtype):
 
 
 @slow
+def test_enough_small_layers_to_fill_every_lane():
+    Trial(layers(67, up=Leaf((64, 256)))).run(steps=1)
+
+
+@slow
 def test_small_layers_under_vmap_and_grad():
     trial = Trial(layers(9, up=Leaf((48, 160))))
     tx, grads = trial.muon(), trial.draw()
