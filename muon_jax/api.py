@@ -266,7 +266,7 @@ def explain(
     """
     unknown_rate = {"learning_rate": optax.constant_schedule(1.0)}
     made: Any = muon(**unknown_rate | options, rules=rules, strict_rules=strict_rules).init
-    optimizer, params = made.__self__, _trainable(params)
+    optimizer, params = made.__self__, tree.trainable(params)
     routes, layouts = optimizer.resolve(params)
     optimizer.check_globs(params, routes)
     chosen, entries = scalars.options_at(optimizer.options, optimizer.schedules, jnp.int32(0)), []
@@ -305,21 +305,3 @@ def _sharding(layout: Layout) -> str:
 
 def _shared(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name in OPTION_NAMES}
-
-
-def _trainable(models: Any) -> Any:
-    """Leaves out what whole models hold beside their parameters, wherever in a tree they are."""
-
-    def of(model: Any) -> Any:
-        if "Module" in tree.kinds(model, "flax.nnx"):
-            from flax import nnx
-
-            return nnx.state(model, nnx.Param)
-        if "Module" in tree.kinds(model, "equinox"):
-            return jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, model)
-        return getattr(model, "trainable_variables", model)  # Keras
-
-    def is_model(x: Any) -> bool:
-        return any("Module" in tree.kinds(x, package) for package in ("flax.nnx", "equinox"))
-
-    return jax.tree.map(of, models, is_leaf=is_model)

@@ -73,3 +73,25 @@ def replace(tree: Any, new: Mapping[str, Any], mask_rest: bool = False) -> Any:
             for name, leaf in leaves(tree).items()
         ],
     )
+
+
+def is_model(x: Any, package: str) -> bool:
+    """Says whether x is a module of "flax.nnx" or of "equinox"."""
+    return "Module" in kinds(x, package)
+
+
+def trainable(models: Any) -> Any:
+    """Leaves out what whole models hold beside their parameters, wherever in a tree they are."""
+
+    def of(model: Any) -> Any:
+        if is_model(model, "flax.nnx"):
+            from flax import nnx
+
+            return nnx.state(model, nnx.Param)
+        if is_model(model, "equinox"):
+            return jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, model)
+        return getattr(model, "trainable_variables", model)  # Keras
+
+    return jax.tree.map(
+        of, models, is_leaf=lambda x: is_model(x, "flax.nnx") or is_model(x, "equinox")
+    )

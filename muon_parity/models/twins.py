@@ -16,7 +16,6 @@ from muon_core.interop.record import JAX, TORCH
 from muon_core.options import dtype_name
 from muon_core.routing import FROZEN, Route, Router
 from muon_core.routing.globs import Globs
-from muon_jax import api
 from muon_jax.backends.target import default_platform
 from muon_jax.params import tree
 from muon_parity.jax_driver import JaxDriver
@@ -102,7 +101,7 @@ def _parameters(params: Any) -> Any:
     """Leaves out statistics, counters and flags, wherever in the tree the models are."""
     if isinstance(params, Mapping) and "params" in params:
         params = {name: x for name, x in params.items() if name not in _UNTRAINED}
-    return api._trainable(params)
+    return tree.trainable(params)
 
 
 def in_jax(params: Any, options: Mapping[str, Any]) -> Twin:
