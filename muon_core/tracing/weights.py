@@ -1,0 +1,208 @@
+"""Tells weights from activations, and finds how each parameter is used."""
+
+import collections
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from muon_core.tracing import operands, paths, pieces
+from muon_core.tracing.graph import Contraction, Graph, Kernel, Node, Op, Shape
+from muon_core.tracing.matrices import Sides
+from muon_core.tracing.pieces import Piece
+
+GATHERED, DEPTHWISE = "gathered", "depthwise"
+ENTRY_BY_ENTRY, UNREADABLE = "used entry by entry", "unreadable"
+
+
+class Layer(NamedTuple):
+    """One product with a weight: what it reads, its channels, and the sides of each parameter."""
+
+    reads: Node
+    fan_in: int
+    fan_out: int
+    sides: dict[Node, Sides]
+
+
+class Weights:
+    """Goes through a graph once, in order.
+
+    Attributes:
+        data: The values that depend on the model's inputs.
+        learned: Those that depend on a parameter.
+        active: The activations. Any other value is a weight if it is learned, or else a constant.
+        held: The pieces of parameters in each weight, and in a kernel that activations modulate.
+        layers: The products with a weight, by their results.
+        lookups: The values that were gathered from a table.
+        uses: How else each parameter is used.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.data: set[Node] = set()
+        self.learned: set[Node] = set()
+        self.active: set[Node] = set()
+        self.held: dict[Node, tuple[Piece, ...]] = collections.defaultdict(tuple)
+        self.layers: dict[Node, Layer] = {}
+        self.lookups: set[Node] = set()
+        self.uses: dict[Node, set[str]] = collections.defaultdict(set)
+        for node in graph.nodes:
+            if node.op is Op.INPUT or not self.data.isdisjoint(node.operands):
+                self.data.add(node)
+            if node.op is Op.PARAMETER or not self.learned.isdisjoint(node.operands):
+                self.learned.add(node)
+        for node in graph.nodes:
+            if node.op is Op.INPUT or not self.active.isdisjoint(node.operands):
+                self.active.add(node)
+            self._read(node)
+            if node not in self.data and math.prod(node.shape) == 1:
+                self.active.discard(node)  # Such as the spectral norm of a weight.
+
+    def is_weight(self, node: Node) -> bool:
+        """Says whether a value is made of parameters, and has met no activation."""
+        return node not in self.active and bool(self.held[node])
+
+    def _read(self, node: Node) -> None:
+        if node.op is Op.PARAMETER:
+            self.held[node] = (Piece.whole(node),) if 0 not in node.shape else ()
+        elif node.op is Op.SUM and self._multiplies_and_sums(node):
+            return
+        elif not any(self.held[x] for x in node.operands):
+            return
+        elif node.op is Op.PRODUCT:
+            self._product(node)
+        elif node.op is Op.CONVOLUTION:
+            self._convolution(node, node.detail)
+        elif node.op is Op.GATHER:
+            self._gather(node)
+        elif node.op is Op.UNKNOWN:
+            self._unknown(node)
+        elif node.op in (Op.MIX, Op.OTHER, Op.CHOICE):
+            self._use(node, node.operands, ENTRY_BY_ENTRY)
+        elif node not in self.active:
+            self.held[node] = self._followed(node)
+        else:
+            self._use(node, node.operands, ENTRY_BY_ENTRY)
+            if node.op is Op.MULTIPLY or node.op in paths.REARRANGING:
+                self.held[node] = tuple(x for x in self._followed(node) if x.rank > 1)
+
+    def _followed(self, node: Node) -> tuple[Piece, ...]:
+        """Returns the pieces that a node takes over from its operands."""
+        found = []
+        for x in node.operands[:1] if node.op is Op.GATHER else node.operands:
+            for piece in self.held[x]:
+                if node.op is Op.RESHAPE:
+                    found.append(piece)
+                elif moved := piece.moved(x.shape, node.shape, _origins(x, node)):
+                    found.append(moved)
+                else:
+                    self.uses[piece.source].add(UNREADABLE)
+        return pieces.fullest(found)
+
+    def _use(self, node: Node, used: Iterable[Node], how: str) -> None:
+        """Notes a use that makes an activation."""
+        self.active.add(node)
+        for piece in (piece for x in used for piece in self.held[x]):
+            self.uses[piece.source].add(how)
+
+    def _gather(self, node: Node) -> None:
+        """Tells the rows of a table from the matrices of a stack."""
+        source, left = node.operands[0], self._followed(node)
+        if not self.is_weight(source):
+            self._use(node, node.operands, ENTRY_BY_ENTRY)
+        elif any(piece.rank > 1 for piece in left):
+            self.held[node] = left
+            self.active.discard(node)
+        else:
+            self._use(node, [source], GATHERED)
+            self.lookups.add(node)
+
+    def _unknown(self, node: Node) -> None:
+        self._use(node, node.operands, UNREADABLE)
+        if any(piece.rank > 1 for x in node.operands for piece in self.held[x]):
+            reads = next((x for x in node.operands if x in self.active), node.operands[0])
+            self.layers[node] = Layer(reads, 0, 0, {})
+
+    def _product(self, node: Node) -> None:
+        found = [i for i, x in enumerate(node.operands) if self.is_weight(x)]
+        if len(found) == 2 and operands.are_factors(node, self.data):
+            self.held[node] = pieces.fullest([*self._merged(node, 0), *self._merged(node, 1)])
+        elif found:
+            side = found[0] if len(found) == 1 else operands.matrix_side(node, self.data)
+            weight, reads = node.operands[side], node.operands[1 - side]
+            is_one_hot = reads in self.data and paths.unarranged(reads).op is Op.ONE_HOT
+            if is_one_hot and all(piece.rank <= 2 for piece in self.held[weight]):
+                self._use(node, [weight], GATHERED)
+                self.lookups.add(node)
+            else:
+                self._layer(node, reads, self.held[weight], weight.shape, node.detail[side])
+
+    def _merged(self, node: Node, side: int) -> Iterable[Piece]:
+        """Yields the pieces that one factor gives to a product of weights."""
+        x, (summed, batch) = node.operands[side], node.detail[side]
+        free = [axis for axis in range(len(x.shape)) if axis not in summed + batch]
+        others = [None] * (len(node.shape) - len(batch) - len(free))
+        origins = [*batch, *(others + free if side else free + others)]
+        for piece in self.held[x]:
+            if moved := piece.moved(x.shape, node.shape, origins):
+                inner = moved.dropped[len(piece.dropped) :]
+                yield piece._replace(
+                    factors=moved.factors, summed=piece.summed + (inner,) * bool(inner)
+                )
+
+    def _convolution(self, node: Node, axes: Kernel) -> None:
+        x, kernel = node.operands
+        shape = list(kernel.shape)
+        shape[axes.grouped] //= axes.groups
+        if not self.held[kernel] or (axes.groups > 1 and shape[axes.inputs] == 1):
+            self._use(node, [x], ENTRY_BY_ENTRY)
+            self._use(node, [kernel], DEPTHWISE)
+            return
+        channels = [shape[axis] * axes.groups for axis in (axes.inputs, axes.outputs)]
+        # A rule splits one side only, so the window stays on the side that has no groups.
+        is_turned = axes.groups > 1 and axes.grouped == axes.inputs
+        summed = [axes.inputs] if is_turned else set(range(len(shape))) - {axes.outputs}
+        shape.insert(axes.grouped, axes.groups)
+        summed = [axis + (axis >= axes.grouped) for axis in summed]
+        contraction = Contraction(tuple(summed), (axes.grouped,))
+        self._layer(node, x, self.held[kernel], tuple(shape), contraction)
+        self.layers[node] = self.layers[node]._replace(fan_in=channels[0], fan_out=channels[1])
+
+    def _multiplies_and_sums(self, node: Node) -> bool:
+        """Reads `(x * weight).sum(axes)` as a product, if it is one."""
+        terms = node.operands[0]
+        weight = next(filter(self.is_weight, terms.operands), None)
+        reads = next((x for x in terms.operands if x in self.active), None)
+        if terms.op is not Op.MULTIPLY or weight is None or reads is None:
+            return False
+        shape, other = ((1,) * (len(terms.shape) - len(x.shape)) + x.shape for x in (weight, reads))
+        summed = tuple(axis for axis in node.detail if min(shape[axis], other[axis]) > 1)
+        batch = tuple(axis for axis, n in enumerate(other) if n > 1 and axis not in summed)
+        if summed:
+            self._layer(node, reads, self.held[weight], shape, Contraction(summed, batch))
+        return bool(summed)
+
+    def _layer(
+        self, node: Node, reads: Node, held: Sequence[Piece], shape: Shape, axes: Contraction
+    ) -> None:
+        self._use(node, [reads], ENTRY_BY_ENTRY)
+        sides = {}
+        for piece in held:
+            if found := Sides.of(piece, shape, *axes):
+                sides[piece.source] = found
+            else:
+                self.uses[piece.source].add(UNREADABLE)
+        fan_in = math.prod(shape[axis] for axis in axes.summed)
+        fan_out = math.prod(n for i, n in enumerate(shape) if i not in axes.summed + axes.batch)
+        self.layers[node] = Layer(reads, fan_in, fan_out, sides)
+
+
+def _origins(x: Node, node: Node) -> Sequence[int | None]:
+    """Returns the axis of an operand that each axis of the result comes from."""
+    if node.op is Op.TRANSPOSE:
+        return node.detail
+    if node.op is Op.GATHER:
+        origins = {new: old for old, new in node.detail.items()}
+        return [origins.get(axis) for axis in range(len(node.shape))]
+    if node.op in (Op.SUM, Op.REDUCE):
+        return [axis for axis in range(len(x.shape)) if axis not in node.detail]
+    first = len(x.shape) - len(node.shape)
+    return [axis if axis >= 0 else None for axis in range(first, len(x.shape))]
