@@ -1,4 +1,4 @@
-"""Muon as a Keras 3 optimizer, on Keras's JAX backend. See docs/jax-trainers.md."""
+"""Muon as a Keras 3 optimizer, on Keras's JAX backend. See docs/trainers.md."""
 
 import dataclasses
 import inspect

@@ -1,4 +1,16 @@
-"""The oracle's roundings, from their definitions in docs/variants.md."""
+"""The oracle's roundings, from their definitions.
+
+docs/variants.md defines the int8 code. Its threshold is
+
+    u = floor((step * 0x9E3779B9 mod 2^32) / 2^16) / 2^16
+
+Stochastic rounding goes away from zero if a value's distance from the neighbour nearer zero, as a
+share of their spacing, and a random fraction add up to 1. The fraction is the top 24 bits of
+
+    hash(hash(step * 0x9E3779B9 + crc32(slot)) + flat index in the whole tensor)
+
+where `hash` is Chris Wellons's lowbias32, and the slot is "weight", "adam_mu" or "adam_nu".
+"""
 
 import zlib
 

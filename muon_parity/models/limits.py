@@ -1,4 +1,16 @@
-"""How far a twin's update may be from the oracle's."""
+"""How far a twin's update may be from the oracle's.
+
+These relative errors are allowed, plus the rounding of the weights:
+
+                                            float32         float16         bfloat16
+    usual                                   2e-5            1e-2            8e-2
+    a side under 64, or Dion2               2e-4            4e-2            3e-1
+    more than five Newton-Schulz steps      up to 50 times  up to twice     up to twice
+    cautious decay, or `reproducible`       at least 1e-3
+    int8, or AdamW's moments in bfloat16    at least 2e-2   at least 2e-2
+
+Whatever has 16 bits is also run in float32, since its own limit could hide a small difference.
+"""
 
 import math
 from collections.abc import Mapping

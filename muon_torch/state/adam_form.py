@@ -3,6 +3,9 @@
 They know Adam's: arrays with the shape of the tensor that they hold. For flat slices, those must be
 `exp_avg` and `exp_avg_sq`, in one type. Muon has no use for the second, so that carries the neuron
 state: each row of a matrix has its values in its first columns, and zeros in the rest.
+
+`exp_avg` holds the momentum, which Megatron keeps in `momentum_buffer`. Flat slices are saved in
+float32 or float64, so bfloat16 state and int8 codes are widened exactly.
 """
 
 from collections.abc import Iterator, Mapping

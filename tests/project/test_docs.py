@@ -13,6 +13,7 @@ from tools import api_reference
 PAGES = [
     "README.md",
     "CHANGELOG.md",
+    "benchmarks/README.md",
     *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
 ]
 
