@@ -7,6 +7,7 @@ from muon_torch.attention import max_attention_logits
 from muon_torch.checkpoint.saved import saved_rules
 from muon_torch.clip import clip_grad_norm_
 from muon_torch.optimizer import Muon
+from muon_torch.tracing.api import trace
 
 __all__ = [
     "Attention",
@@ -18,4 +19,5 @@ __all__ = [
     "max_attention_logits",
     "orthogonalize",
     "saved_rules",
+    "trace",
 ]

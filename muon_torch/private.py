@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import nn
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
@@ -22,6 +24,11 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 fused_adamw_ = torch._fused_adamw_
 StridedShard = _StridedShard
+DispatchMode = TorchDispatchMode
+FakeMode = FakeTensorMode
+FAKE_LOG = logging.getLogger(FakeTensor.__module__)
+leaves = _pytree.tree_leaves
+map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 without_dispatch_modes = _disable_current_modes
 _TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)  # It slows each view.
 without_view_tracking = functools.partial(torch._C._ExcludeDispatchKeyGuard, _TRACKING)
@@ -62,6 +69,40 @@ def own_parameters(module: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
 def children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     """Yields a module's children. Unlike `named_children`, it repeats one that has two names."""
     return ((name, child) for name, child in module._modules.items() if child is not None)
+
+
+def tensor_stores(module: nn.Module) -> tuple[Any, Any]:
+    """Returns the mappings that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Returns the hooks that run before a module's forward pass, and after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def bind(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns an operator's arguments by name, and the names of those that it writes."""
+    if not hasattr(operator, "_schema"):  # It takes functions, as flex attention does.
+        return {str(i): x for i, x in enumerate(args)}, []
+    declared = operator._schema.arguments
+    named = {x.name: kwargs.get(x.name, x.default_value) for x in declared}
+    written = [x.name for x in declared if x.alias_info and x.alias_info.is_write]
+    return named | dict(zip(named, args, strict=False)), written
+
+
+def skipped_collective(operator: Any, args: Sequence[Any]) -> Any:
+    """Returns what an operator of c10d returns, as if it had finished and changed nothing."""
+    work = torch._C._distributed_c10d.FakeWork().boxed()
+    found = [args[0] if "Tensor" in str(x.type) else work for x in operator._schema.returns]
+    return tuple(found) if len(found) > 1 else next(iter(found), None)
+
+
+def is_in_backward() -> bool:
+    """Says whether autograd is running a backward pass on this thread."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def copy_module(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from muon_core.matrix import Matrix
 from muon_core.tracing import pieces
 from muon_core.tracing.graph import Graph, Node
-from muon_core.tracing.places import Places
+from muon_core.tracing.places import UNSEEN, Places
 from muon_core.tracing.weights import DEPTHWISE, ENTRY_BY_ENTRY, GATHERED, UNREADABLE, Weights
 
 CONTRACTED, SIDE_OF_ONE, ONE_AXIS = "contracted", "a side of 1", "both sides lie in one axis"
@@ -60,7 +60,8 @@ def _decide(
     reads = (weights.layers[node].reads for node in products)
     reads_input = any(x in weights.data and x not in weights.learned for x in reads)
     if all(node in roles for node in products):
-        return Decision(None, roles[products[0]], reads_input)
+        seen = (roles[node] for node in products if roles[node] != UNSEEN)
+        return next((Decision(None, role, reads_input) for role in seen), None)
     # An axis that any use indexes holds separate matrices.
     finest = max(products, key=lambda node: pieces.size(sides[node].batch))
     matrix = sides[finest].matrix(source.shape)

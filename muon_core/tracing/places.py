@@ -9,7 +9,7 @@ from muon_core.tracing import operands, paths
 from muon_core.tracing.graph import Graph, Node, Op
 from muon_core.tracing.weights import Weights
 
-HEAD, ROUTER, EMBEDDING = "head", "router", "adapter on an embedding"
+HEAD, ROUTER, EMBEDDING, UNSEEN = "head", "router", "adapter on an embedding", "unseen"
 _JOINS = (Op.ADD, Op.MULTIPLY, Op.OTHER)
 
 
@@ -43,16 +43,15 @@ class Places:
     def _role(self, node: Node) -> str | None:
         if node in self._feeds_choice and self._is_router(node):
             return ROUTER
-        if self._readers[node] or (self._weights.data and node not in self._weights.data):
+        if self._readers[node]:
             return None
-        after = list(paths.steps(node, lambda _, user: user not in self._layers))
-        ends = node in self._outputs or any(
-            user in self._outputs and user not in self._layers for _, user in after
-        )
-        if not (ends or node in self._feeds_choice) and any(x in self._layers for _, x in after):
-            return None  # It feeds only later layers, which pass it no gradient.
-        after = list(paths.steps(node, paths.has_gradient))
-        return None if any(self._hides(node, *step) for step in after) else HEAD
+        if any(self._hides(node, *step) for step in paths.steps(node, paths.has_gradient)):
+            return None
+        after = {user for _, user in paths.steps(node, lambda _, user: user not in self._layers)}
+        if node in self._feeds_choice or self._outputs & {node, *(after - self._layers.keys())}:
+            return HEAD
+        # Later layers may read it without a gradient. Or its result was dropped, or went unseen.
+        return None if after & self._layers.keys() else UNSEEN
 
     def _is_router(self, layer: Node) -> bool:
         """Says whether a choice is made among the layer's own outputs."""
@@ -70,10 +69,12 @@ class Places:
         """Says whether a step after the last layer shows that it is still part of a backbone."""
         if user.op is Op.MIX or self._joins_stream(layer, node, user) or self._is_gate(user):
             return True
-        if user.op is Op.PRODUCT:
-            weights, others = self._weights, [x for x in user.operands if x is not node]
-            is_computed_weight = any(x in weights.learned and x not in weights.data for x in others)
-            return is_computed_weight or _is_in_attention(user)
+        data, learned = self._weights.data, self._weights.learned
+        others = [x for x in user.operands if x in learned and x is not node]
+        if node not in data and not data.isdisjoint(others):
+            return True  # It computes a filter or a bias from constants.
+        if user.op in paths.PRODUCTS:
+            return not data.issuperset(others) or _is_in_attention(user)
         # A narrow head may be rectified or scaled too.
         _, fan_in, fan_out, _ = self._layers[layer]
         gains = filter(self._weights.is_weight, user.operands if user.op is Op.MULTIPLY else ())

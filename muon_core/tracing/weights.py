@@ -63,8 +63,8 @@ class Weights:
     def _read(self, node: Node) -> None:
         if node.op is Op.PARAMETER:
             self.held[node] = (Piece.whole(node),) if 0 not in node.shape else ()
-        elif node.op is Op.SUM and self._multiplies_and_sums(node):
-            return
+        elif node.op is Op.SUM and (pair := self._multiplied(node.operands[0])):
+            self._sum(node, *pair)
         elif not any(self.held[x] for x in node.operands):
             return
         elif node.op is Op.PRODUCT:
@@ -166,19 +166,20 @@ class Weights:
         self._layer(node, x, self.held[kernel], tuple(shape), contraction)
         self.layers[node] = self.layers[node]._replace(fan_in=channels[0], fan_out=channels[1])
 
-    def _multiplies_and_sums(self, node: Node) -> bool:
-        """Reads `(x * weight).sum(axes)` as a product, if it is one."""
-        terms = node.operands[0]
-        weight = next(filter(self.is_weight, terms.operands), None)
-        reads = next((x for x in terms.operands if x in self.active), None)
-        if terms.op is not Op.MULTIPLY or weight is None or reads is None:
-            return False
-        shape, other = ((1,) * (len(terms.shape) - len(x.shape)) + x.shape for x in (weight, reads))
+    def _multiplied(self, node: Node) -> tuple[Node, Node] | None:
+        """Returns the activation and the weight of `x * weight`."""
+        weights = [x for x in node.operands if self.is_weight(x)]
+        others = [x for x in node.operands if x in self.active]
+        return (others[0], weights[0]) if node.op is Op.MULTIPLY and weights and others else None
+
+    def _sum(self, node: Node, reads: Node, weight: Node) -> None:
+        """Reads `(x * weight).sum(axes)` as a product, if both have one of the axes."""
+        rank = len(node.operands[0].shape)
+        shape, other = ((1,) * (rank - len(x.shape)) + x.shape for x in (weight, reads))
         summed = tuple(axis for axis in node.detail if min(shape[axis], other[axis]) > 1)
         batch = tuple(axis for axis, n in enumerate(other) if n > 1 and axis not in summed)
         if summed:
             self._layer(node, reads, self.held[weight], shape, Contraction(summed, batch))
-        return bool(summed)
 
     def _layer(
         self, node: Node, reads: Node, held: Sequence[Piece], shape: Shape, axes: Contraction

@@ -1,0 +1,1 @@
+"""Reads the rules from a forward pass, by watching the operators that it calls."""
