@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import sys
 
@@ -86,6 +87,19 @@ def test_docstrings_and_errors_name_pages_that_exist():
     named = {page for text in texts for page in re.findall(r"docs/[\w-]+\.md", text)}
     assert named
     assert named <= set(PAGES)
+
+
+@pytest.mark.parametrize("name", ["muon_jax.muon", "muon_torch.Muon"])
+def test_the_options_page_names_every_keyword(name):
+    module, _, member = name.partition(".")
+    keywords = inspect.signature(getattr(importlib.import_module(module), member)).parameters
+    named = re.findall(r"`(\w+)`", read("docs/options.md"))
+    assert set(keywords) - set(named) == set()
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\((docs/.*\.md)\) \|", read("README.md"), re.MULTILINE)
+    assert sorted(listed) == [page for page in PAGES if page.startswith("docs/")]
 
 
 def test_the_api_reference_is_current():
