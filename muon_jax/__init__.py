@@ -8,6 +8,7 @@ from muon_jax.attention import max_attention_logits
 from muon_jax.migrations import saved_rules
 from muon_jax.read_diagnostics import diagnostics
 from muon_jax.state import ExtendedMuonState, MuonState
+from muon_jax.tracing import trace
 
 __all__ = [
     "Attention",
@@ -22,4 +23,5 @@ __all__ = [
     "orthogonalize",
     "saved_rules",
     "scale_by_muon",
+    "trace",
 ]

@@ -1,0 +1,127 @@
+"""Walks a jaxpr, and the jaxprs in its calls, loops and branches, into the core's graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from muon_core.tracing import Graph, Node, Op
+from muon_jax.tracing import activations
+from muon_jax.tracing.primitives import Primitives, shapes
+from muon_jax.tracing.staging import Source
+
+# The second round of a loop shows where the carry of the first goes.
+_ROUNDS = 2
+
+
+class Walk:
+    """Builds the graph of one forward pass, whose arguments are the `sources`."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.graph, self._sources = Graph(), sources
+        self._primitives = Primitives(self.graph)
+        self._has_inputs = any(source.is_data for source in sources)
+        self._constants: dict[int, tuple[Any, Node]] = {}
+
+    def program(self, jaxpr: ClosedJaxpr) -> list[Node]:
+        """Records the whole forward pass, and returns its results."""
+        pairs = zip(self._sources, jaxpr.in_avals, strict=True)
+        return self._call(jaxpr, [self._argument(source, aval) for source, aval in pairs])
+
+    def _argument(self, source: Source, aval: Any) -> Node:
+        if source.name is not None:
+            return self.graph.parameter(source.name, aval.shape)
+        return self.graph.add(Op.INPUT, (), aval.shape) if source.is_data else self._frozen(aval)
+
+    def _frozen(self, x: Any) -> Node:
+        """Records an array that is neither trained nor an input. A matrix may be a layer's."""
+        is_quantized = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 1
+        if len(x.shape) > 1 and (is_quantized or jnp.issubdtype(x.dtype, jnp.inexact)):
+            return self.graph.parameter(None, x.shape)
+        return self.graph.add(Op.CONSTANT, (), x.shape)
+
+    def _closed_over(self, value: Any, aval: Any) -> Node:
+        """Records a constant once. A function without inputs has closed over those."""
+        if not aval.shape:
+            return self.graph.add(Op.CONSTANT, (), (), value)
+        if id(value) not in self._constants:
+            node = self._argument(Source(is_data=not self._has_inputs), aval)
+            self._constants[id(value)] = value, node
+        return self._constants[id(value)][1]
+
+    def _call(self, jaxpr: Any, arguments: Sequence[Node]) -> list[Node]:
+        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        pairs = zip(jaxpr.constvars, consts, strict=True)
+        nodes = {var: self._closed_over(value, var.aval) for var, value in pairs}
+        nodes.update(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(var: Any) -> Node:
+            return self._closed_over(var.val, var.aval) if isinstance(var, Literal) else nodes[var]
+
+        for eqn in jaxpr.eqns:
+            results = self._equation(eqn, [*map(read, eqn.invars)])
+            nodes.update(zip(eqn.outvars, results, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def _equation(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        match eqn.primitive.name:
+            case "scan":
+                return self._scan(eqn, operands)
+            case "while":
+                return self._while(eqn, operands)
+            case "cond":
+                return self._cond(eqn, operands)
+            case "shard_map":
+                return self._shard_map(eqn, operands)
+        if op := activations.of_call(eqn):
+            return [self.graph.add(op, operands, operands[0].shape)]
+        if (callee := _callee(eqn)) is not None:
+            return self._call(callee, operands)
+        return self._primitives.translate(eqn, operands)
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        graph, first = self.graph, eqn.params["num_consts"]
+        carried = eqn.params["num_carry"]
+        fixed, carry, xs = operands[:first], operands[first:][:carried], operands[first + carried :]
+        rounds = []
+        for _ in range(_ROUNDS):
+            layer = [graph.select(x, 0) for x in xs]
+            results = self._call(eqn.params["jaxpr"], [*fixed, *carry, *layer])
+            carry = results[:carried]
+            rounds.append([graph.reshape(y, (1, *y.shape)) for y in results[carried:]])
+        stacks = zip(shapes(eqn.outvars[carried:]), *rounds, strict=True)
+        return carry + [graph.add(Op.CONCATENATE, ys, shape) for shape, *ys in stacks]
+
+    def _while(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        tested, fixed = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        carry = operands[tested + fixed :]
+        for _ in range(_ROUNDS):
+            self._call(eqn.params["cond_jaxpr"], operands[:tested] + carry)
+            carry = self._call(eqn.params["body_jaxpr"], operands[tested:][:fixed] + carry)
+        return carry
+
+    def _cond(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        index, *arguments = operands
+        self.graph.add(Op.DETACH, [index], ())  # Shows that the choice is used.
+        branches = [self._call(branch, arguments) for branch in eqn.params["branches"]]
+        return [
+            xs[0] if len({*xs}) == 1 else self.graph.add(Op.CONCATENATE, xs, xs[0].shape)
+            for xs in zip(*branches, strict=True)
+        ]
+
+    def _shard_map(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+        body, resize = eqn.params["jaxpr"], self._primitives.resize
+        results = self._call(body, [*map(resize, operands, shapes(body.invars))])
+        return [*map(resize, results, shapes(eqn.outvars))]
+
+
+def _callee(eqn: JaxprEqn) -> Any:
+    """Returns the jaxpr that an equation merely calls, as those of `jit` and `remat` do."""
+    for key in ("jaxpr", "call_jaxpr", "call"):
+        if isinstance(found := eqn.params.get(key), Jaxpr | ClosedJaxpr):
+            inner = getattr(found, "jaxpr", found)
+            sides = (inner.invars, eqn.invars), (inner.outvars, eqn.outvars)
+            if all(shapes(own) == shapes(outer) for own, outer in sides):
+                return found
+    return None
