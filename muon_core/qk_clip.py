@@ -233,11 +233,10 @@ def _weight(projection: str, routes: Mapping[str, Route]) -> Route:
 def _layer_view(route: Route) -> View:
     """Prefers a recognised layer's own axes, since a rule may have made a batch of its heads."""
     param = route.param
-    if param.layer and param.layout:
-        return View.of(param.name, param.shape, param.layout)
     view = route.matrix_view
     if route.stacked is None:
-        return view
+        layout = route.layout if route.layer else None
+        return View.of(param.name, param.shape, layout) if layout else view
     fused = tuple(axis for axis in view.batch if axis not in route.stacked)
     return View.of(param.name, param.shape, Matrix(view.inputs, fused + view.outputs))
 

@@ -11,7 +11,7 @@ import optax
 
 from muon_core import migrations
 from muon_core.interop.record import JAX
-from muon_core.routing import ADAMW, FROZEN, MUON, Param, Route, Router, fused
+from muon_core.routing import ADAMW, FROZEN, IN_OUT, MUON, OUT_IN, Param, Route, Router, fused
 from muon_core.routing.records import Conclusion
 from muon_core.routing.rules import Rule
 from muon_jax.params import tree
@@ -89,8 +89,9 @@ class WholeMatrices(WholeCells):
 
     def decide(self, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
         """Routes one parameter."""
-        if param.layout and len(param.shape) == 2:
-            conclusion = dataclasses.replace(conclusion, layout=param.layout, split=None)
+        if len(param.shape) == 2:
+            layout = IN_OUT if param.inputs_first or param.facts.is_lookup else OUT_IN
+            conclusion = dataclasses.replace(conclusion, layout=layout, split=None)
         return super().decide(param, conclusion, use_muon)
 
 

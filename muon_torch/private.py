@@ -105,6 +105,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def scripted_class(module: nn.Module) -> type | None:
+    """Returns the class that `torch.jit.script` compiled. A module from a file has lost it."""
+    return getattr(getattr(module, "_concrete_type", None), "py_class", None)
+
+
 def copy_module(
     module: nn.Module,
     parameters: Mapping[str, torch.Tensor],

@@ -8,6 +8,7 @@ from muon_core import coefficients
 from muon_core.matrix import Matrix, View
 from muon_core.options import Options
 from muon_core.routing import ADAMW, FROZEN, MUON, Route, Router, names
+from muon_core.routing import records as kinds
 from muon_core.routing.factors import Factor, times
 from muon_core.routing.module_tree import ModuleTree
 from muon_core.variants import VARIANTS
@@ -141,32 +142,33 @@ def refusal(heading: str, problems: Iterable[str], remedy: str) -> ValueError:
 def _layer(route: Route, router: Router) -> str:
     param = route.param
     leaf = param.name.rpartition(".")[2]
-    role = param.role or names.role(param.name, ModuleTree({param.name: param.shape}))
-    if param.role or leaf == "embedding" or len(param.shape) < 2:
+    role = names.role(param.name, ModuleTree({param.name: param.shape}))
+    is_typed = param.facts.is_lookup or param.facts.role == names.GAIN
+    if is_typed or leaf == "embedding" or len(param.shape) < 2:
         return PLAIN
-    if param.layer == "convolution":
-        return CONVOLUTION
-    if param.layer and param.layout and param.layout.outputs == 1 and len(param.shape) > 2:
+    own = route.layout and View.of(param.name, param.shape, route.layout)
+    if route.layer == kinds.TRANSPOSED and not param.inputs_first:
         return TRANSPOSED
-    if param.layer or leaf in ("kernel", "weight") or _has_axes_by_rule(route, router):
+    if route.layer == kinds.CONVOLUTION and own and not own.batch:
+        return CONVOLUTION
+    if route.layer or leaf in ("kernel", "weight") or _has_axes_by_rule(route, router):
         return DENSE
     return PLAIN if role in (names.BIAS, names.GAIN, names.EMBEDDING) else UNKNOWN
 
 
 def _has_axes_by_rule(route: Route, router: Router) -> bool:
     """Tells the axes that a user gave from those that routing assumes for any 2-D array."""
-    param = route.param
-    if route.view is None or param.layout is None:
+    if route.view is None or len(route.param.shape) > 2:
         return route.view is not None
-    rule, _ = router.rule_for(param)
+    rule, _ = router.rule_for(route.param)
     return isinstance(rule, Matrix) and rule.inputs is not None
 
 
 def _layout(route: Route) -> View | None:
     """A rule may cut a known layer into other matrices, but cannot change what its axes are."""
     param, view = route.param, route.view
-    if param.layer and param.layout:
-        return View.of(param.name, param.shape, param.layout)
+    if route.layer and route.layout:
+        return View.of(param.name, param.shape, route.layout)
     return view and View.of(param.name, param.shape, Matrix(view.inputs, view.outputs))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from muon_core.matrix import Matrix, sides
 from muon_core.routing import names, stacks
 from muon_core.routing.heads import Heads
-from muon_core.routing.layouts import LayerLayout, Layouts
+from muon_core.routing.layouts import LayerLayout, Layouts, usual
 from muon_core.routing.module_tree import ModuleTree, Shape
 from muon_core.routing.records import Conclusion, Param
 from muon_core.routing.roles import Roles
@@ -43,6 +43,8 @@ def read(
         role = heads.settle(name)
         matrix, kind, split = layout or (None, None, None)
         matrix = matrix and _renumbered(matrix, dict(enumerate(kept[name])))
+        if matrix is None and len(whole.shapes[name]) == 2:
+            matrix = usual(named[name])  # For whoever sends a stack of vectors to Muon.
         undecayed = _is_undecayed(name, named[name], role, whole)
         conclusions.append(Conclusion(role, matrix, kind, split, stacked[name] or (), undecayed))
     return conclusions
@@ -53,9 +55,10 @@ def _is_undecayed(name: str, param: Param, role: str | None, model: ModuleTree) 
 
     So a norm's gain inside a block of embeddings does not decay.
     """
-    if role and names.without_adapter(param.name) == param.name:
+    is_typed = param.facts.is_lookup or param.facts.role in names.UNDECAYED
+    if role and not is_typed and names.without_adapter(param.name) == param.name:
         named = (names.role(name, model, spelling) for spelling in (param.name, *param.aliases))
-        own = param.role or next(filter(None, named), None)
+        own = next(filter(None, named), None)
         if own or math.prod(param.shape) == max(param.shape, default=1):
             role = own
     return role in names.UNDECAYED or param.facts.undecayed
@@ -66,7 +69,8 @@ def _declared(name: str, param: Param, kept: Shape, reader: Layouts) -> LayerLay
     facts = param.facts
     if facts.layout is None:
         found = reader.read(name)
-        return found and found._replace(split=facts.split or found.split)
+        split = found and (facts.split or found.split)
+        return found and LayerLayout(found.matrix, facts.layer or found.layer, split)
     matrix = _renumbered(facts.layout, {axis: i for i, axis in enumerate(kept)})
     return LayerLayout(matrix, facts.layer, facts.split or reader.split(name))
 

@@ -80,7 +80,9 @@ class Heads:
         self._tied_heads = {parent(parent(x)) for name in tied for x in params[name].aliases}
 
         self._roles = {name: role or self._by_name(name) for name, role in roles.items()}
-        self._declares = any(param.facts.role == HEAD for param in params.values())
+        self._declares = any(
+            p.facts.role == HEAD or (p.facts.is_lookup and p.aliases) for p in params.values()
+        )
         self._has_head = any(
             role == HEAD and not names.is_lone_fc(_words(n)) for n, role in self._roles.items()
         )
@@ -88,7 +90,7 @@ class Heads:
     def settle(self, name: str) -> str | None:
         """Returns a parameter's role."""
         role, param, layer = self._roles[name], self._params[name], self._features.get(name)
-        if layer is None or param.role or param.facts.role:
+        if layer is None or param.facts.role:
             return role
         if (base := names.adapted(name)) is not None:  # An adapter goes where its layer goes.
             weight = next((x for x in self._model.children(base) if x in self._features), name)

@@ -14,10 +14,17 @@ from typing import NamedTuple
 from muon_core.matrix import Matrix, sides
 from muon_core.routing import fused, names
 from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, parent
-from muon_core.routing.records import IN_OUT, OUT_IN, Param
+from muon_core.routing.records import (
+    CONVOLUTION,
+    EXPERTS,
+    IN_OUT,
+    OUT_IN,
+    TRANSPOSED,
+    Facts,
+    Param,
+)
 
-EXPERTS, ATTENTION, CONVOLUTION, FUSED = "experts", "attention", "convolution", "gate and up"
-GROUPED, _NAMED = "grouped convolution", "named axes"
+ATTENTION, FUSED, _NAMED = "attention", "gate and up", "named axes"
 WITH_HEADS = ATTENTION, _NAMED  # The layers whose third axis is no window.
 
 EXPERT_AXIS = re.compile(r"exp|(\w+_)?experts?")
@@ -62,7 +69,26 @@ class Features(NamedTuple):
 
 def is_known_layer(name: str, param: Param) -> bool:
     """Says whether a parameter is the weight of a dense layer or a convolution, and no table."""
-    return not param.role and bool(param.facts.layer or leaf(name) == "kernel")
+    return bool(param.facts.layer or leaf(name) == "kernel")
+
+
+def usual(param: Param) -> Matrix:
+    """Returns the layout that its framework gives a matrix."""
+    return (
+        IN_OUT
+        if param.inputs_first and leaf(param.facts.path or param.name) != "weight"
+        else OUT_IN
+    )
+
+
+def convolution(matrix: Matrix, groups: int, channels: int, transposed: bool = False) -> Facts:
+    """Describes a convolution that reads so many `channels`. Each group is a matrix of its own."""
+    layer = TRANSPOSED if transposed else CONVOLUTION
+    if groups == 1:
+        return Facts(layout=matrix, layer=layer)
+    if groups == channels:
+        return Facts(names.DEPTHWISE, matrix, layer=layer)
+    return Facts(None, matrix, Matrix(split=groups), layer)
 
 
 def is_projection(word: str) -> bool:
@@ -89,16 +115,15 @@ class Layouts:
         if len(shape) == 2:
             if self._follows_a_norm(name):
                 return LayerLayout(IN_OUT, "projection")
-            if param.layout and not self._stacked[name] and not param.facts.path:
-                matrix, kind = param.layout, param.layer
-            else:
-                matrix = IN_OUT if self._inputs_first(name) else OUT_IN
-                kind = {"kernel": "dense", "weight": "linear"}.get(leaf(name))
+            matrix, kind = usual(param), {"kernel": "dense", "weight": "linear"}.get(leaf(name))
+            kind = (
+                kind
+                if param.inputs_first or param.facts.stacked is None or param.facts.path
+                else None
+            )
             # One of torch's fused weights, read as (in, out), has its parts along the inputs.
             is_turned = matrix == IN_OUT and fused.is_stock(name) and leaf(name) != "kernel"
             return LayerLayout(matrix, kind, None if is_turned else self.split(name))
-        if param.layout and not self._stacked[name]:
-            return LayerLayout(param.layout, param.layer)
         readers = self._by_axis_names, self._convolution, self._attention, self._experts
         return next(filter(None, (read(name) for read in (*readers, self._by_bias))), None)
 
@@ -113,6 +138,8 @@ class Layouts:
         shape = self._model.shapes[name]
         outer, word, _ = names.words(names.without_adapter(name))
         word = outer[-1] if outer and word == "lora_b" else word
+        if self._params[name].facts.layer in (CONVOLUTION, TRANSPOSED):
+            return None
         if len(shape) > 3 or (len(shape) == 3 and 2 in map(len, self._downs(name))):
             return None  # They have an axis of their own.
         is_up = _UP.fullmatch(word) if len(shape) == 3 else word in ("w12", "w13")
@@ -130,7 +157,7 @@ class Layouts:
         """Finds the bare projection of CLIP and its like, which is used as `norm(x) @ W`."""
         param, (rows, columns) = self._params[name], self._model.shapes[name]
         is_named = re.fullmatch(r"proj|(.*_)?projection(_weight)?", leaf(name))
-        is_open = not (param.inputs_first or param.layer) and rows != columns
+        is_open = not (param.inputs_first or param.facts.layer) and rows != columns
         return bool(is_named) and is_open and self._width(parent(name)) == rows
 
     def _inputs_first(self, name: str) -> bool:
@@ -159,15 +186,16 @@ class Layouts:
     def _convolution(self, name: str) -> LayerLayout | None:
         shape, (_, word, is_weight) = self._model.shapes[name], names.words(name)
         bias = self._model.beside(name, "bias", "b")
-        if not (is_weight and "conv" in word) or (self._stacked[name] is None and not bias):
+        window = shape[:-2] if self._inputs_first(name) else shape[2:]
+        is_single = bias or self._stacked[name] is not None or len(window) == 2 > len({*window})
+        if not (is_weight and "conv" in word.lower() and is_single):
             return None
         last, is_transposed = len(shape) - 1, re.search("transpose|deconv|upconv", word)
         if not self._inputs_first(name):
             fits = not is_transposed and (bias or shape)[0] == shape[0]
             return LayerLayout(Matrix(tuple(range(1, last + 1)), 0), CONVOLUTION) if fits else None
         if bias in (None, shape[-1:]) and not (is_transposed and shape[-2] == shape[-1]):
-            fits = bool(bias) or not is_transposed
-            return LayerLayout(Matrix(tuple(range(last)), last), CONVOLUTION) if fits else None
+            return LayerLayout(Matrix(tuple(range(last)), last), CONVOLUTION)
         if is_transposed and bias == shape[-2:-1]:  # As Haiku and Keras store it.
             return LayerLayout(Matrix((*range(last - 1), last), last - 1), CONVOLUTION)
         return None
@@ -277,7 +305,8 @@ class Layouts:
         if len(bias) >= len(shape) or (len(bias) > 1 and bias[0] in (shape[0], bias[1])):
             return None  # A stack of layers has such a bias too.
         cut = len(shape) - len(bias)
-        return LayerLayout(Matrix(tuple(range(cut)), tuple(range(cut, len(shape)))), "dense")
+        matrix = Matrix(tuple(range(cut)), tuple(range(cut, len(shape))))
+        return LayerLayout(matrix, CONVOLUTION if len(bias) == 1 else "dense")
 
     def _layers_in(self, module: str) -> dict[str, tuple[str, Shape]]:
         """Returns the word and shape of the weights that a module or its own layers hold."""

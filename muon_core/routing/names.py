@@ -161,12 +161,3 @@ def _gates_experts(gate: str, model: ModuleTree) -> bool:
     if any(re.match("(w_)?up", n) and s in {*own, None} for n, s in beside.items()):
         return False
     return any("expert" in n.lower() for n in beside) or "moe" in prefix.lower()
-
-
-def is_image_convolution(layer: str, window: tuple[int, ...]) -> bool:
-    """Says whether a layer is named a convolution and has a square window.
-
-    Any other window may hide an axis of scanned layers.
-    """
-    named = re.search("conv(?!1d|3d)", layer.lower())
-    return bool(named) and len(window) == 2 and window[0] == window[1]

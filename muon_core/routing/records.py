@@ -6,9 +6,11 @@ from typing import Any
 from muon_core import variants
 from muon_core.matrix import Matrix, View
 from muon_core.options import HALF_DTYPES, Options, working_dtype
+from muon_core.routing.names import EMBEDDING
 
 MUON, ADAMW, FROZEN, AUTO = "muon", "adamw", "frozen", "auto"
 IN_OUT, OUT_IN = Matrix(inputs=0, outputs=1), Matrix(inputs=1, outputs=0)
+EXPERTS, CONVOLUTION, TRANSPOSED = "experts", "convolution", "transposed convolution"
 
 Shape = tuple[int, ...]
 
@@ -21,13 +23,15 @@ class Facts:
         role: What keeps it from Muon.
         layout: The axes of its matrices.
         split: How their outputs divide, as a `Matrix` without axes.
-        layer: The kind of layer that gives those.
+        layer: The kind of layer that multiplies by it. A table or a bare parameter has none.
         stacked: The axes that hold scanned layers; None if that is not known.
         axes: The names of its axes.
         path: Its path in the model, where that says more than its name.
         undecayed: Whether the model exempts it from weight decay.
         unnamed: Whether its name is made up.
         looked_up: Whether it came without a name, and its model was found.
+        modules: For each step of its name, the class of the module that holds that step.
+        order: Its position among the parameters of a torch model.
     """
 
     role: str | None = None
@@ -40,6 +44,13 @@ class Facts:
     undecayed: bool = False
     unnamed: bool = False
     looked_up: bool = False
+    modules: tuple[str, ...] = ()
+    order: int | None = None
+
+    @property
+    def is_lookup(self) -> bool:
+        """Whether it is the table of an embedding layer, going by that layer's type."""
+        return self.role == EMBEDDING and self.layout is not None and self.layer is None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,31 +78,34 @@ class Conclusion:
 class Param:
     """What a twin knows of one parameter.
 
-    `layout`, `layer` and `role` are what its own layer shows.
-
     Attributes:
         name: Its dotted name.
         shape: Its global shape.
         dtype: The name of its type.
-        layout: Its layer's usual layout, or None if the evidence cannot decide.
-        layer: The kind of layer, or None if it is not recognised.
-        role: Why its layer's type keeps it from Muon, if it does.
         inputs_first: Whether its framework would store (in, out).
         aliases: The other names of a tied parameter.
         trainable: False if it gets no gradient for now.
-        facts: What else its model says of it.
+        facts: What its model says of it.
     """
 
     name: str
     shape: tuple[int, ...]
     dtype: str
-    layout: Matrix | None = None
-    layer: str | None = None
-    role: str | None = None
     inputs_first: bool = False
     aliases: tuple[str, ...] = ()
     trainable: bool = True
     facts: Facts = Facts()
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """Also takes a pickle that has its layer's layout, kind and role beside the facts."""
+        facts = fields.get("facts", Facts())
+        layout, layer, role = (fields.get(name) for name in ("layout", "layer", "role"))
+        if role:
+            facts = dataclasses.replace(facts, role=role, layout=layout, layer=None)
+        elif layer and not facts.layout:
+            layer = TRANSPOSED if "ConvTranspose" in layer else layer
+            facts = dataclasses.replace(facts, layout=layout, layer=layer)
+        vars(self).update(_own(self, fields), facts=facts)
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -115,6 +129,8 @@ class Route:
         lr_scale: The factor of its learning rate: a number, or an array as `factors` has them.
         decay_scale: The factor of its weight decay.
         stacked: The axes that hold scanned layers, if the defaults found its matrices.
+        layer: The kind of its layer, whatever the rule, or None if that is not recognised.
+        layout: The axes of that layer's matrices, or None if they are not known.
     """
 
     param: Param
@@ -127,11 +143,14 @@ class Route:
     lr_scale: Any = 1.0
     decay_scale: Any = 1.0
     stacked: Shape | None = None
+    layer: str | None = None
+    layout: Matrix | None = None
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Takes a pickle that has other fields than the class."""
-        known = {name: x for name, x in fields.items() if name in self.__dataclass_fields__}
-        vars(self).update({"unreadable": fields["reason"] == "not trainable"} | known)
+        facts, unreadable = fields["param"].facts, fields["reason"] == "not trainable"
+        added = {"unreadable": unreadable, "layer": facts.layer, "layout": facts.layout}
+        vars(self).update(added | _own(self, fields))
 
     @property
     def matrix_view(self) -> View:
@@ -158,3 +177,7 @@ class Route:
         if options.master_weights and self.param.dtype in HALF_DTYPES:
             slots["master"] = shape, dtype
         return slots
+
+
+def _own(record: Param | Route, fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in fields.items() if name in record.__dataclass_fields__}

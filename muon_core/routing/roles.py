@@ -35,8 +35,8 @@ class Roles:
     def read(self, name: str) -> str | None:
         """Returns a parameter's role, from the strongest evidence that gives one."""
         param, shape = self._params[name], self._model.shapes[name]
-        if param.facts.role or param.role or param.facts.unnamed:
-            return param.role or param.facts.role
+        if param.facts.role or param.facts.unnamed:
+            return param.facts.role
         if "vocab" in param.facts.axes and len(shape) > 1:
             return EMBEDDING if "embed" in names.words(name).layer else HEAD
         named = self._by_name(name)
@@ -68,7 +68,7 @@ class Roles:
         param, shape = self._params[name], self._model.shapes[name]
         layout = self._layouts[name]
         is_vector = math.prod(shape) == max(shape)  # The router says so in other words.
-        if is_vector or param.layer or param.facts.layout or (layout and layout.layer):
+        if is_vector or param.facts.layout or (layout and layout.layer):
             return None
         if stacks.is_vector_name(name, self._model):
             return VECTOR

@@ -118,9 +118,6 @@ class Router:
                 "hand the parameter to AdamW."
             )
 
-        # Whoever sends it to Muon means the matrix that it looks like.
-        if conclusion.layout is None:
-            conclusion = dataclasses.replace(conclusion, layout=param.layout, layer=param.layer)
         automatic = use_muon is None and given in (None, AUTO)
         view = _view(param, given, conclusion.layout, conclusion.split)
         if automatic:
@@ -191,7 +188,7 @@ def route_groups(
     scan_axis = groups[0][0].scan_axis
     conclusions = iter(evidence.read(params, masked, scan_axis))
     routed = [
-        [router.decide(param, next(conclusions), use_muon) for param in group]
+        [_route(router, param, next(conclusions), use_muon) for param in group]
         for router, group, use_muon in groups
     ]
     routes = [route for group in routed for route in group]
@@ -213,6 +210,11 @@ def warning_for(routes: Collection[Route]) -> str | None:
     live = [route for route in routes if route.param.trainable]
     has_none = any(r.automatic for r in live) and not any(r.rule == MUON for r in live)
     return NO_MATRIX if has_none else None
+
+
+def _route(router: Router, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
+    route = router.decide(param, conclusion, use_muon)
+    return dataclasses.replace(route, layer=conclusion.layer, layout=conclusion.layout)
 
 
 def _view(

@@ -16,6 +16,7 @@ from muon_core.routing.records import Facts
 _USUAL_AXES = 0, 1
 LAYER_AXIS = re.compile(r"(\w+_)?(layers?|blocks?|stages?|repeats?)(_stack)?|depth|stack")
 _HAIKU_STACK = "__layer_stack"
+_FLAX_ATTENTION = "query", "key", "value", "out"
 _BLOCK_PART = re.compile(r"attn|attention|mlp|ffn|ffw|feed_?forward")
 _PROJECTION = re.compile(r"(w_?)?(query|key|value|out|output|qkv|[qkvo])(_proj)?")
 
@@ -95,6 +96,10 @@ def _stacks(
     fitting = tuple(axis for axis in axes if _depth(model, module, axis))
     if 0 in fitting and len(nested := _nested_axes(model, module)) > 1:
         yield module, nested
+        return
+    kernels = [model.shapes.get(names.child(module, f"{x}.kernel"), ()) for x in _FLAX_ATTENTION]
+    if {*map(len, kernels)} == {4} and len(fitting) == 1:
+        yield module, fitting
         return
     if leaf(module).startswith(_HAIKU_STACK) and 0 in fitting:
         yield module, (0,)

@@ -12,6 +12,7 @@ import jax
 from muon_core.matrix import Matrix
 from muon_core.routing import Facts, layouts, names
 from muon_core.routing.module_tree import parent
+from muon_core.routing.records import EXPERTS
 from muon_jax.params import boxes, tree
 
 _FUSED_AXES = ("qkv", "kv_fused", "gate_up")
@@ -66,7 +67,31 @@ def gather(model: Any) -> dict[str, Facts]:
         if isinstance(facts, Facts):
             # The array of a NamedArray has one more word in its name.
             found[name] = dataclasses.replace(facts, path=parent(name)) if facts.axes else facts
+    for name, modules in _modules(model):
+        facts = found.get(name, Facts())
+        found[name] = dataclasses.replace(facts, modules=modules[: -1 if facts.path else None])
     return found
+
+
+def _modules(model: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yields the classes around each array of an Equinox model. Other trees do not keep them."""
+
+    def mark(node: Any, outer: tuple[str, ...], is_typed: bool) -> Any:
+        if tree.is_sparse(node) or jax.tree_util.all_leaves([node]):
+            return Facts(modules=outer) if is_typed else node
+        inner, is_typed = (*outer, type(node).__name__), is_typed or _is_module(node)
+        return jax.tree.map(
+            lambda x: mark(x, inner, is_typed), node, is_leaf=lambda x: x is not node
+        )
+
+    if any(map(_is_module, jax.tree.leaves(model, is_leaf=_is_module))):
+        for name, facts in tree.leaves(mark(model, (), False)).items():
+            if isinstance(facts, Facts):
+                yield name, facts.modules[-len(name.split(".")) :]
+
+
+def _is_module(node: Any) -> bool:
+    return "Module" in tree.kinds(node, "equinox")
 
 
 def _is_known(node: Any) -> bool:
@@ -118,21 +143,15 @@ def _in_equinox(layer: Any, field: str, x: Any) -> Any:
     else:
         own = 1 + is_weight
     first, stacked = rank - own, tuple(range(rank - own))
-    if not is_weight or "Embedding" in kinds:
-        return Facts(role=names.EMBEDDING if is_weight else names.BIAS, stacked=stacked)
+    if not is_weight:
+        return Facts(role=names.BIAS, stacked=stacked)
+    if "Embedding" in kinds:
+        return Facts(names.EMBEDDING, Matrix(first, first + 1), stacked=stacked)
     if not is_conv:
         return Facts(layout=Matrix(first + 1, first), layer=type(layer).__name__, stacked=stacked)
-    return _convolution(
-        Matrix(tuple(range(first + 1, rank)), first), layer.groups, x.shape[first + 1], stacked
-    )
-
-
-def _convolution(layout: Matrix, groups: int, channels: int, stacked: tuple[int, ...]) -> Facts:
-    """Each group is a matrix of its own, unless it has only one of the input `channels`."""
-    if groups == 1:
-        return Facts(layout=layout, layer=layouts.CONVOLUTION, stacked=stacked)
-    role = names.DEPTHWISE if channels == 1 else None
-    return Facts(role, layout, Matrix(split=groups), layouts.GROUPED, stacked)
+    matrix = Matrix(tuple(range(first + 1, rank)), first)
+    facts = layouts.convolution(matrix, layer.groups, layer.in_channels)
+    return dataclasses.replace(facts, stacked=stacked)
 
 
 def _in_haliax(layer: Any, field: str, x: Any, stacks: tuple[str, ...]) -> Any:
@@ -153,7 +172,7 @@ def _in_haliax(layer: Any, field: str, x: Any, stacks: tuple[str, ...]) -> Any:
     elif kinds & {"Linear", "MoELinear"} and field == "weight":
         inputs, outputs = (tuple(sorted(positions(side))) for side in (layer.In, layer.Out))
         apart = tuple(i for i in outputs if axes[i] not in _FUSED_AXES or x.axes[i].size > 3)
-        kind = layouts.EXPERTS if "MoELinear" in kinds else "Linear"
+        kind = EXPERTS if "MoELinear" in kinds else "Linear"
         if inputs and outputs:
             facts = dataclasses.replace(facts, layout=Matrix(inputs, apart or outputs), layer=kind)
     return jax.tree.map(lambda _: facts, x)

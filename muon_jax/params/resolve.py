@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 
 from muon_core.errors import check_array, state_misfit
-from muon_core.routing import FROZEN, Facts, Route, Router
+from muon_core.routing import FROZEN, Facts, Param, Route, Router
+from muon_core.routing.module_tree import leaf
 from muon_core.variants import NEURON_SLOTS
-from muon_jax.params import layers, tree
+from muon_jax.params import tree
 from muon_jax.params.facts import Memory
 from muon_jax.params.layout import Layout
 from muon_jax.params.shardings import Shardings
@@ -51,11 +52,12 @@ def resolve_params(
             layouts[name] = Layout(None, ((),) * x.ndim)
 
     shapes = {name: layouts[name].global_shape(x.shape) for name, x in arrays.items()}
-    roles = layers.roles_by_type(model)
     trained = arrays.keys() if grads is None else {*grads, *slots}
     facts = memory.facts(model, shapes, fresh=grads is None)
     params = [
-        layers.describe(n, shapes, x.dtype.name, roles.get(n), n in trained, facts.get(n, Facts()))
+        Param(
+            n, shapes[n], x.dtype.name, leaf(n) != "weight", (), n in trained, facts.get(n, Facts())
+        )
         for n, x in arrays.items()
     ]
     found = router.route(params, use_muon, tree.masked(model))

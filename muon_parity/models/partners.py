@@ -10,7 +10,9 @@ from muon_core.interop.record import DENSE, JAX, UNKNOWN, Record, Run
 from muon_core.interop.relayout import Link
 from muon_core.matrix import View
 from muon_core.options import DEFAULTS
-from muon_core.routing import Param, Route, Router, factors, layouts
+from muon_core.routing import Route, Router, factors
+from muon_core.routing.module_tree import leaf
+from muon_core.routing.records import EXPERTS
 from muon_parity.models import axes
 from muon_parity.models.routes import Comparison
 from muon_parity.models.twins import Twin
@@ -35,7 +37,7 @@ def _run(twin: Twin) -> Run:
     for route, usual in zip(twin.routes.values(), unruled.route(params, False), strict=True):
         record, own = _record(route, twin.router), _record(usual, unruled)
         layer, layout = own.layer, own.layout
-        if layer in (DENSE, UNKNOWN) and not _is_known(route.param, twin.framework):
+        if layer in (DENSE, UNKNOWN) and not _is_known(route, twin.framework):
             layer, layout = UNKNOWN, record.layout or layout  # The advice starts from it.
         elif layer == UNKNOWN and (declared := route.param.facts.layout):
             layer, layout = DENSE, View.of(record.name, record.shape, declared)
@@ -43,12 +45,14 @@ def _run(twin: Twin) -> Run:
     return Run(twin.framework, tuple(found))
 
 
-def _is_known(param: Param, framework: str) -> bool:
+def _is_known(route: Route, framework: str) -> bool:
     """Says whether a layer's type shows its axes. Its sizes, if they are equal, do not."""
+    facts, shape = route.param.facts, route.param.shape
     if framework == JAX:
-        return bool(param.layer) or layouts.is_known_layer(param.name, param)
-    is_clear = param.facts.layer == layouts.EXPERTS or len({*param.shape[-2:]}) > 1
-    return bool(param.layer or (param.facts.layout and is_clear))
+        return bool(facts.layer) or leaf(facts.path or route.param.name) in ("kernel", "weight")
+    return bool(facts.layout) and (
+        facts.layer == EXPERTS or len(shape) == 2 or shape[-2] != shape[-1]
+    )
 
 
 def _record(route: Route, router: Router) -> Record:

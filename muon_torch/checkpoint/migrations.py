@@ -14,7 +14,8 @@ from typing import Any
 
 from muon_core.matrix import Matrix, View
 from muon_core.migrations import has_plain_rules
-from muon_core.routing import ADAMW, MUON, Facts, Route, Router, fused, globs
+from muon_core.routing import ADAMW, IN_OUT, MUON, OUT_IN, Facts, Route, Router, fused, globs
+from muon_core.routing.records import CONVOLUTION, TRANSPOSED
 from muon_torch.checkpoint import record
 from muon_torch.describe.facts import MEGATRON
 from muon_torch.groups.keys import HalfName
@@ -101,7 +102,7 @@ def _was_refused(routes: Sequence[Route], router: Router) -> bool:
     """Says whether version 1 could not route the model, so that nothing marks version 2."""
     return any(
         route.param.facts.looked_up
-        or (route.rule == MUON and route.param.layout is None and not _has_matrix(route, router))
+        or (route.rule == MUON and _first_layout(route) is None and not _has_matrix(route, router))
         for route in routes
     )
 
@@ -109,12 +110,22 @@ def _was_refused(routes: Sequence[Route], router: Router) -> bool:
 def _by_its_layer(route: Route, router: Router) -> Route:
     """Returns a route as version 1 had it: with no default split, and no model's exemptions."""
     param = route.param
-    if route.rule == MUON and param.layout and not _has_matrix(route, router):
-        route = dataclasses.replace(route, view=View.of(param.name, param.shape, param.layout))
+    if route.rule == MUON and (layout := _first_layout(route)) and not _has_matrix(route, router):
+        route = dataclasses.replace(route, view=View.of(param.name, param.shape, layout))
     if param.facts.undecayed and router.no_decay is None and not route.decay:
         (plain,) = Router.of({"*": ADAMW}).route([dataclasses.replace(param, facts=Facts())])
         route = dataclasses.replace(route, decay=plain.decay)
     return route
+
+
+def _first_layout(route: Route) -> Matrix | None:
+    """Returns the axes that version 1 read. It knew only matrices and convolutions."""
+    facts, window = route.param.facts, range(2, len(route.param.shape))
+    if not window:
+        return IN_OUT if facts.layer == "Conv1D" else facts.layout if facts.is_lookup else OUT_IN
+    if route.layer == TRANSPOSED:
+        return Matrix((0, *window), 1)
+    return Matrix((1, *window), 0) if route.layer == CONVOLUTION else None
 
 
 def _stock_layer_whole(route: Route, router: Router) -> Route:

@@ -24,7 +24,14 @@ def to_plain(value: Any) -> Any:
 def from_plain(value: Any) -> Any:
     """Undoes `to_plain`."""
     value = _mapped(from_plain, value)
-    return _KINDS[value.pop(_KIND)](**value) if type(value) is dict and _KIND in value else value
+    if not (type(value) is dict and _KIND in value):
+        return value
+    kind = _KINDS[value.pop(_KIND)]
+    if not hasattr(kind, "__setstate__"):
+        return kind(**value)
+    record = object.__new__(kind)  # Its class has had other fields.
+    record.__setstate__(value)
+    return record
 
 
 def _mapped(function: Any, value: Any) -> Any:

@@ -1,6 +1,6 @@
 """Gathers what a module's types and declarations say of each of its parameters."""
 
-import collections
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from muon_core.matrix import Matrix
-from muon_core.routing import Facts, globs, layouts, names
+from muon_core.routing import Facts, globs, names
+from muon_core.routing.records import EXPERTS
 from muon_torch import private
-from muon_torch.describe import declared, layers
-from muon_torch.describe.attention import class_names
+from muon_torch.describe import by_type, declared, layers
 from muon_torch.placement import dtensor, megatron
 
 Found = Iterator[tuple[Tensor, dict[str, Any]]]
@@ -22,55 +22,30 @@ MEGATRON = "Megatron's linear layer"
 
 
 def gather(model: nn.Module) -> dict[Tensor, Facts]:
-    """Returns the facts of each parameter. What the model declares overrules a layer's type."""
-    fields: dict[Tensor, dict[str, Any]] = collections.defaultdict(dict)
-    for source in _by_type, _by_experts, _by_projections, _by_declaration, _by_megatron:
-        for tensor, found in source(model):
-            fields[tensor] |= found
-    return {tensor: Facts(stacked=(), **found) for tensor, found in fields.items()}
+    """Returns the facts of each parameter.
 
-
-def _by_type(model: nn.Module) -> Found:
-    for name, tensor, module in layers.walk(model):
-        if tensor.ndim < 2:
-            continue
-        kind = type(module).__name__
-        is_weight = names.unparametrized(name).rpartition(".")[2] in layers.WEIGHTS
-        if is_weight and isinstance(module, layers.CONVOLUTIONS + layers.TRANSPOSED_CONVOLUTIONS):
-            yield tensor, _convolution(module, tensor)
-        elif is_weight and (found := _dense(module, dtensor.source_of(tensor).shape)):
-            yield tensor, found
-        elif re.search(r"Norm(\dd|32)?$", kind):
-            yield tensor, {"role": names.GAIN}
-        elif re.search("(Embedding|PositionBias)$", kind) and not isinstance(module, nn.Embedding):
-            yield tensor, {"role": names.TABLE}
-        elif tensor.ndim == 2 and re.search(r"Conv(olution|\dd)?$", kind):
-            yield tensor, {"role": names.TABLE}  # Of windows, which a matrix product never sees.
-
-
-def _convolution(module: Any, weight: Tensor) -> dict[str, Any]:
-    """Each group is a matrix of its own. Where there are several, the first axis holds them."""
-    if module.groups == 1:
-        return {"layer": layouts.CONVOLUTION}
-    if module.groups == module.in_channels:
-        return {"layer": layouts.CONVOLUTION, "role": names.DEPTHWISE}
-    found = {"layer": layouts.GROUPED, "split": Matrix(split=module.groups)}
-    return found | {"layout": Matrix(tuple(range(1, weight.ndim)), 0)}
-
-
-def _dense(module: nn.Module, shape: tuple[int, ...]) -> dict[str, Any] | None:
-    """Reads any layer that tells its sizes. Axes before those of the matrix are a batch."""
-    kind, last = type(module).__name__, len(shape) - 1
-    sizes = tuple(
-        getattr(module, f"{side}_features", None) or getattr(module, f"{side}put_size", None)
-        for side in ("out", "in")
-    )
-    if last == 1 and (isinstance(module, nn.Linear) or "Conv1D" in class_names(module)):
-        groups = getattr(module, "n_groups", None)
-        return {"layer": kind, "split": Matrix(split=groups) if type(groups) is int else None}
-    if shape[-2:] == sizes:
-        return {"layer": kind, "layout": Matrix(last, last - 1)}
-    return {"layer": kind, "layout": Matrix(last - 1, last)} if shape[-2:] == sizes[::-1] else None
+    What the model declares overrules a layer's type, but a norm or a table stays what it is.
+    """
+    found: dict[Tensor, Facts] = {}
+    for name, tensor, modules in layers.walk(model):
+        facts = by_type.read(name, dtensor.source_of(tensor).shape, modules)
+        if tensor not in found:
+            classes = tuple(layers.class_of(module).__name__ for module in modules)
+            found[tensor] = dataclasses.replace(
+                facts, stacked=(), modules=classes, order=len(found)
+            )
+        elif facts.is_lookup:
+            layout = found[tensor].layout or facts.layout
+            found[tensor] = dataclasses.replace(
+                found[tensor], role=facts.role, layout=layout, layer=None
+            )
+    settled = {x for x, facts in found.items() if facts.is_lookup or facts.role in names.UNDECAYED}
+    for source in _by_experts, _by_projections, _by_declaration, _by_megatron:
+        for tensor, fields in source(model):
+            if tensor in found:
+                kept = {"role": found[tensor].role} if tensor in settled else {}
+                found[tensor] = dataclasses.replace(found[tensor], **fields | kept)
+    return found
 
 
 def _by_experts(model: nn.Module) -> Found:
@@ -81,7 +56,7 @@ def _by_experts(model: nn.Module) -> Found:
                 continue
             layout = None if matrix.inputs is None else Matrix(matrix.inputs, matrix.outputs)
             split = Matrix(split=matrix.split, interleave=matrix.interleave)
-            yield tensor, {"layer": layouts.EXPERTS, "layout": layout, "split": split}
+            yield tensor, {"layer": EXPERTS, "layout": layout, "split": split}
 
 
 def _by_projections(model: nn.Module) -> Found:
@@ -152,7 +127,7 @@ def _over_the_vocabulary(model: Any) -> Iterator[nn.Module]:
 def _undecayed(model: nn.Module, exempt: list[str]) -> Found:
     """What a model exempts from decay is a table, unless it is the weight of a layer."""
     index = globs.Globs(exempt)
-    for name, tensor, module in layers.walk(private.uncompiled(model)):
+    for name, tensor, modules in layers.walk(private.uncompiled(model)):
         if index.first([name]) is not None:
-            is_layer = isinstance(module, (nn.Linear, *layers.CONVOLUTIONS)) or tensor.ndim < 2
+            is_layer = tensor.ndim < 2 or by_type.read(name, tuple(tensor.shape), modules).layer
             yield tensor, {"undecayed": True} | ({} if is_layer else {"role": names.TABLE})

@@ -22,7 +22,7 @@ from muon_core.interop.record import Record, Run
 from muon_core.interop.transfer import Transfer
 from muon_core.matrix import Matrix
 from muon_core.options import Options
-from muon_core.routing import IN_OUT, OUT_IN, Param, Router
+from muon_core.routing import Param, Router
 
 safe_open = functools.partial(safetensors.safe_open, framework="np")
 JAX = {"up.kernel": (4, 6), "up.bias": (6,)}
@@ -33,9 +33,8 @@ def run(framework, shapes, rules=None, dtype="float32", aliases=None, routing=()
     params = []
     for name, shape in shapes.items():
         first = name.endswith("kernel")
-        layout = (IN_OUT if first else OUT_IN) if len(shape) == 2 else None
         tied = (aliases or {}).get(name, ())
-        params.append(Param(name, shape, dtype, layout, inputs_first=first, aliases=tied))
+        params.append(Param(name, shape, dtype, inputs_first=first, aliases=tied))
     router, decays = Router.of(rules, **dict(routing)), "weight_decay" in options
     records = [Record.of(r, router, Options(**options), 5, decays) for r in router.route(params)]
     return Run(framework, tuple(records), step=5)

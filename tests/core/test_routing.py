@@ -6,12 +6,12 @@ import pytest
 
 from muon_core.matrix import Matrix
 from muon_core.options import Options
-from muon_core.routing import OUT_IN, Facts, Param, Router, warning_for
+from muon_core.routing import Facts, Param, Router, warning_for
 from muon_core.routing.explain import Entry, Explanation
 
 
 def param(name, *shape, dtype="float32", **known):
-    return Param(name, shape, dtype, OUT_IN if len(shape) == 2 else None, **known)
+    return Param(name, shape, dtype, **known)
 
 
 MODEL = [
@@ -49,7 +49,7 @@ def test_by_default_hidden_matrices_go_to_muon_and_biases_and_gains_do_not_decay
         (param("layers.attn.bias", 12, 8), "adamw", "bias"),
         (param("layers.norm.scale", 12, 8), "adamw", "norm gain"),
         (param("out.weight", 50, 8, aliases=("wte.weight",)), "adamw", "embedding, tied"),
-        (param("lookup.weight", 50, 8, role="embedding"), "adamw", "embedding"),
+        (param("lookup.weight", 50, 8, facts=Facts("embedding")), "adamw", "embedding"),
         (param("empty.weight", 0, 8), "frozen", "no elements"),
         (param("codes", 8, 8, dtype="int8", trainable=False), "frozen", "not trainable"),
         (param("mystery", 4, 8), "muon", "unrecognised, read as (out, in)"),

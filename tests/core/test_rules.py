@@ -9,15 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muon_core.matrix import Matrix
-from muon_core.routing import IN_OUT, Param, Router, route_groups
+from muon_core.routing import Param, Router, route_groups
 from muon_core.routing.globs import Globs
 
 
 def kernels(shapes):
-    return [
-        Param(name, shape, "float32", IN_OUT if len(shape) == 2 else None, inputs_first=True)
-        for name, shape in shapes.items()
-    ]
+    return [Param(name, shape, "float32", inputs_first=True) for name, shape in shapes.items()]
 
 
 def routed(shapes, **options):
