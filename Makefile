@@ -31,6 +31,8 @@ test test-releases test-newest test-oldest test-slow test-trainers: export GLIBC
 PEERS := gram-newton-schulz==0.1.6 heavyball==3.2.1 muon-fsdp2==0.3.0 torchtitan==0.4.0
 # The census builds models from these. This torchvision is the one made for torch 2.13.
 CENSUS := diffusers==0.43.0 timm==1.0.32 torchvision==0.28.0 importlib-metadata zipp
+# Each half of its other models has packages of its own.
+HALVES := $(patsubst tests/census/%/requirements.txt,$(VENV)/.census-%,$(wildcard tests/census/*/requirements.txt))
 # The lower ends of the ranges in pyproject.toml. On Linux this torch brings triton 3.6.
 FLOORS := numpy==1.26.4 torch==2.11.0 transformers==5.3.0 accelerate==1.10.0
 # With these JAX compiles a Triton step for CUDA. It needs no GPU and none of NVIDIA's libraries.
@@ -67,7 +69,7 @@ test-oldest: oldest ## run a part of the torch tests on the oldest torch (severa
 	$(ONE_THREAD) PYTHONPATH=. $(OLDEST)/bin/python $(PYTEST) -m "oldest and not gpu" \
 		-k "not torchtitan" tests/torch_twin $(ARGS)
 
-test-slow: peers $(VENV)/.kernels $(VENV)/.census ## test installs, docs, notebooks, compilers, the census and pretrained models
+test-slow: peers $(VENV)/.kernels $(VENV)/.census $(HALVES) ## test installs, docs, notebooks, compilers, the census and pretrained models
 	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) $(PYTEST) -m "slow and not gpu" $(ARGS)
 
 test-trainers: $(VENV)/.trainers $(NEWEST)/.maxtext torchtitan ## train inside other people's trainers (several GB)
@@ -90,7 +92,7 @@ test-gpu: gpu-environment ## check and time both twins on a GPU, with the torch 
 tune: ## sweep the kernels' tiles on a GPU, with the torch that PYTHON has
 	TRITON_INTERPRET=0 $(PYTHON) -m benchmarks.tune
 
-census: $(VENV)/.census ## route real architectures, and print what an independent judge finds
+census: $(VENV)/.census $(filter $(ARGS:%=$(VENV)/.census-%),$(HALVES)) ## route real models and judge the result; ARGS may name a half, development or held_out
 	$(ONE_THREAD) $(PY) -m tests.census $(ARGS)
 
 lint: install ## check style and types
@@ -174,6 +176,11 @@ $(VENV)/.kernels: $(VENV)/.dev
 # Kept out of site-packages for the same reason.
 $(VENV)/.census: $(VENV)/.dev Makefile
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/census $(CENSUS)
+	@touch $@
+
+$(HALVES): $(VENV)/.census-%: tests/census/%/requirements.txt | $(VENV)/.census
+	rm -rf $(VENV)/census-$*
+	$(INSTALL) --no-deps --target $(VENV)/census-$* --requirement $<
 	@touch $@
 
 $(VENV)/.trainers: $(VENV)/.census $(TRAINERS)/main.txt
