@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from muon_core.matrix import Matrix
-from muon_core.tracing import pieces
+from muon_core.tracing import members, pieces
 from muon_core.tracing.graph import Graph, Node
 from muon_core.tracing.places import UNSEEN, Places
 from muon_core.tracing.weights import DEPTHWISE, ENTRY_BY_ENTRY, GATHERED, UNREADABLE, Weights
@@ -31,6 +31,7 @@ def decide(graph: Graph, outputs: Collection[Node]) -> dict[str, Decision]:
     """Returns a decision for each named parameter whose use the graph shows."""
     weights = Weights(graph)
     roles = Places(graph, weights, outputs).roles()
+    members.separate(weights)
     layers = collections.defaultdict(list)
     for node, layer in weights.layers.items():
         for source in layer.sides:

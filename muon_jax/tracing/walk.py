@@ -11,8 +11,8 @@ from muon_jax.tracing import activations
 from muon_jax.tracing.primitives import Primitives, shapes
 from muon_jax.tracing.staging import Source
 
-# The second round of a loop shows where the carry of the first goes.
-_ROUNDS = 2
+# A loop's carry may start as a constant. The third round shows where that of the second goes.
+_ROUNDS = 3
 
 
 class Walk:
@@ -85,7 +85,7 @@ class Walk:
         carried = eqn.params["num_carry"]
         fixed, carry, xs = operands[:first], operands[first:][:carried], operands[first + carried :]
         rounds = []
-        for _ in range(_ROUNDS):
+        for _ in range(max(1, min(_ROUNDS, eqn.params["length"]))):
             layer = [graph.select(x, 0) for x in xs]
             results = self._call(eqn.params["jaxpr"], [*fixed, *carry, *layer])
             carry = results[:carried]

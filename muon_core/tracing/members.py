@@ -1,0 +1,162 @@
+"""Finds the stacks that one product hides, as `einsum("bd,ndf->bnf", x, w)` does.
+
+There `n` may count the heads of one matrix, or separate matrices that read the same input: experts,
+the members of an ensemble, or a gate and an up projection. Only what happens next can tell.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from muon_core.tracing import paths
+from muon_core.tracing.graph import Node, Op
+from muon_core.tracing.matrices import Sides
+from muon_core.tracing.pieces import Factor, Factors, Piece, own, size
+from muon_core.tracing.weights import Weights
+
+_FOLLOWED = paths.LINEAR | paths.ENTRYWISE
+_GATING = (Op.EXP, Op.CHOICE)
+
+
+def separate(weights: Weights) -> None:
+    """Moves each axis that counts separate matrices to the batch of its layer's sides."""
+    for node, layer in weights.layers.items():
+        for source, sides in layer.sides.items():
+            if len(_axes(sides.outputs)) < 2:
+                continue
+            if node.op is Op.CONVOLUTION:  # It has one axis of channels, which is the fastest.
+                layer.sides[source] = _without(
+                    sides, _axes(sides.outputs) - {sides.outputs[-1].axis}
+                )
+            elif node.op is Op.PRODUCT:
+                _Outputs(weights, node, source).separate()
+
+
+class _Outputs:
+    """Follows the output axes of one parameter from its product to the next layers."""
+
+    def __init__(self, weights: Weights, product: Node, source: Node) -> None:
+        self._weights, self._sides, self._source = weights, weights.layers[product].sides, source
+        self._picked: set[int | None] = set()  # The axes that are taken apart.
+        self._kept_apart: set[int | None] = set()  # Those that a gate or a later stack has too.
+        self._readers: list[tuple[Node, Factors]] = []  # The next layers, and what they sum over.
+        self._has_attention = False
+
+        side = 1 - product.operands.index(weights.layers[product].reads)
+        held = (x for x in weights.held[product.operands[side]] if x.source is source)
+        whole, outputs = next(held), _axes(self._sides[source].outputs)
+        factors = (x if x.axis in outputs else Factor(x.size) for x in whole.factors)
+        found = {product: _through(Piece(source, tuple(factors)), product, side)}
+
+        def passes(node: Node, user: Node) -> bool:
+            piece = found[node]
+            found[user] = piece and self._step(piece, node, user)
+            return found[user] is not None
+
+        for _ in paths.steps(product, passes):
+            pass
+
+    def separate(self) -> None:
+        """Corrects the sides of this layer, and of a next one that sums over its experts."""
+        apart = self._picked | (set() if self._has_attention else self._kept_apart)
+        if not apart < _axes(self._sides[self._source].outputs):
+            return
+        self._sides[self._source] = _without(self._sides[self._source], apart)
+        for node, summed in self._readers:
+            places = {place for place, x in _places(summed) if x.axis in apart}
+            later = self._weights.layers[node].sides
+            for source, sides in later.items():
+                axes = {x.axis for place, x in _places(sides.inputs) if place in places}
+                if axes < _axes(sides.inputs):
+                    later[source] = _without(sides, axes)
+
+    def _step(self, piece: Piece, node: Node, user: Node) -> Piece | None:
+        """Notes what a user shows, and returns the piece in it if that is worth following."""
+        if (axes := piece.by_axis(node.shape)) is None:
+            return None
+        others = [x for x in user.operands if x is not node and x in self._weights.active]
+        if user.op is Op.PRODUCT:
+            return self._product(piece, axes, node, user)
+        if user.op is Op.GATHER and node is user.operands[0] and _is_smaller(user, node):
+            self._picked |= _axes(_on(axes, set(range(len(axes))) - user.detail.keys()))
+        self._has_attention |= user.op is Op.MIX
+        if user.op not in _FOLLOWED:
+            return None
+        if user.op is Op.RESHAPE:
+            return piece
+        for gate in others if user.op is Op.MULTIPLY else ():
+            long = [-i for i, length in enumerate(gate.shape[::-1], 1) if length > 1]
+            if min(long, default=0) >= -len(axes):
+                self._weigh(gate, _on(axes, long), piece)
+        first = len(node.shape) - len(user.shape)
+        origins = [axis if axis >= 0 else None for axis in range(first, len(node.shape))]
+        moved = piece.moved(
+            node.shape, user.shape, user.detail if user.op is Op.TRANSPOSE else origins
+        )
+        if moved and moved.rank:
+            self._picked |= _axes(piece.factors) - _axes(moved.factors)
+        return moved if moved and moved.rank > 1 else None
+
+    def _product(
+        self, piece: Piece, axes: Sequence[Factors], node: Node, product: Node
+    ) -> Piece | None:
+        side = product.operands.index(node)
+        summed, batch = (_on(axes, x) for x in product.detail[side])
+        if layer := self._weights.layers.get(product):
+            self._readers.append((product, summed))
+            if own(summed) and any(x.batch for x in layer.sides.values()):
+                self._kept_apart |= _axes(batch)
+            return None
+        is_weighed = own(summed) == summed and self._weigh(
+            product.operands[1 - side], summed + batch, piece
+        )
+        self._has_attention |= bool(summed) and not is_weighed
+        return None if summed else _through(piece, product, side)
+
+    def _weigh(self, gate: Node, shared: Factors, piece: Piece) -> bool:
+        """Notes the axis of experts, if `gate` has only that and comes from a softmax or top-k."""
+        axes = _axes(shared)
+        is_gate = len(axes) == 1 < piece.rank and any(x.op in _GATING for x in self._sources(gate))
+        self._kept_apart |= axes if is_gate else set()
+        return is_gate
+
+    def _sources(self, node: Node) -> Iterator[Node]:
+        """Yields what a value was made from since the last products."""
+        seen, todo = {node}, [node]
+        while todo:
+            yield (node := todo.pop())
+            if node.op not in paths.PRODUCTS:
+                todo += (new := {*node.operands} - seen)
+                seen |= new
+
+
+def _through(piece: Piece, product: Node, side: int) -> Piece | None:
+    """Returns a piece of one operand as it lies in the product."""
+    x, (summed, batch) = product.operands[side], product.detail[side]
+    free = [axis for axis in range(len(x.shape)) if axis not in summed + batch]
+    others = [None] * (len(product.shape) - len(batch) - len(free))
+    return piece.moved(
+        x.shape, product.shape, [*batch, *(others + free if side else free + others)]
+    )
+
+
+def _is_smaller(node: Node, other: Node) -> bool:
+    return math.prod(node.shape) < math.prod(other.shape)
+
+
+def _on(axes: Sequence[Factors], chosen: Iterable[int]) -> Factors:
+    return tuple(factor for axis in chosen for factor in axes[axis])
+
+
+def _axes(factors: Factors) -> set[int | None]:
+    return {factor.axis for factor in own(factors)}
+
+
+def _places(factors: Factors) -> Iterator[tuple[tuple[int, int], Factor]]:
+    """Yields each factor with its place and size, by which the two operands of a product pair."""
+    return (((size(factors[:i]), x.size), x) for i, x in enumerate(factors))
+
+
+def _without(sides: Sides, axes: Collection[int | None]) -> Sides:
+    inputs, outputs = (tuple(x for x in side if x.axis not in axes) for side in sides[:2])
+    moved = tuple(x for x in sides.inputs + sides.outputs if x.axis in axes)
+    return Sides(inputs, outputs, sides.batch + moved)
