@@ -1,4 +1,4 @@
-"""Recognises the activation functions that JAX spells in several primitives."""
+"""Recognises the functions that JAX spells in several primitives, such as GELU."""
 
 from jax.extend.core import JaxprEqn
 
@@ -8,17 +8,19 @@ from muon_core.tracing import Node, Op, paths
 _CALLS = dict.fromkeys(
     ("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "silu", "hard_silu", "mish"), Op.RECTIFY
 ) | dict.fromkeys(("softplus", "log_sigmoid", "logaddexp", "clip", "log_softmax"), Op.ENTRYWISE)
+_RESAMPLING = "_resize"  # That of `jax.image`.
 _SQUASHING = ("logistic", "tanh", "erf", "erfc")
 _DEPTH = 8  # The steps of GELU's longest spelling.
 
 
 def of_call(eqn: JaxprEqn) -> Op | None:
     """Returns the operation of an equation that calls one of JAX's functions of one array."""
-    op = _CALLS.get(eqn.params.get("name", "")) if eqn.primitive.name == "jit" else None
-    if op is None or not eqn.invars or len(eqn.outvars) != 1:
+    if eqn.primitive.name != "jit" or not eqn.invars or len(eqn.outvars) != 1:
         return None
-    first, *others, result = (var.aval.shape for var in (*eqn.invars, *eqn.outvars))
-    return op if first == result and not any(others) else None
+    first, *others, result = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, *eqn.outvars))
+    if eqn.params["name"] == _RESAMPLING and len(first) == len(result) and not others:
+        return Op.RESIZE
+    return _CALLS.get(eqn.params["name"]) if first == result and not any(others) else None
 
 
 def of_primitive(name: str, operands: list[Node]) -> Op | None:

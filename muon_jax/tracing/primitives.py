@@ -15,6 +15,7 @@ _COPIES = frozenset(
     convert_element_type copy device_put name stage optimization_barrier reduce_precision real conj
     reshard sharding_constraint layout_constraint with_memory_space_constraint pvary pbroadcast
     psum psum_invariant unreduced_psum preduced reduced_vary_cast_p vary_unreduced_cast_p ppermute
+    nonbatchable nondifferentiable nondifferentiable_backward
     """.split()  # noqa: SIM905
 )
 # The primitives whose operands and result shapes say everything. Any other is `Op.UNKNOWN`.
@@ -64,7 +65,7 @@ class Primitives:
     def translate(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
         """Records one equation, and returns its results."""
         name, results = eqn.primitive.name, shapes(eqn.outvars)
-        if name in _COPIES:
+        if name in _COPIES and [x.shape for x in operands] == results:
             return operands
         if name in ("new_ref", "get", "freeze", "swap", "addupdate"):
             return self._reference(name, operands, results)
@@ -102,9 +103,8 @@ class Primitives:
                 return graph.reduce(xs[0], params["axes"], Op.SUM)
             case _ if name in _REDUCING:
                 return graph.reduce(xs[0], params["axes"])
-            case "select_n":  # With a constant on one side it is a mask, as in dropout.
-                is_mask = any(paths.unarranged(x).op is Op.CONSTANT for x in xs[1:])
-                return graph.add(Op.MULTIPLY if is_mask else Op.ENTRYWISE, xs, shape)
+            case "select_n":
+                return self._selected(xs, shape)
             case "dot_general" | "scaled_dot":
                 return graph.product(xs[0], xs[1], *params["dimension_numbers"])
             case "ragged_dot_general":
@@ -125,6 +125,18 @@ class Primitives:
                 return self._written(op, xs[0], xs[2], xs[1:2])
         op = activations.of_primitive(name, xs) or _OPS.get(name, Op.UNKNOWN)
         return graph.add(op, () if op is Op.CONSTANT else xs, shape, name)
+
+    def _selected(self, operands: list[Node], shape: Shape) -> Node:
+        """Records a choice among cases. With a constant on one side it is a mask, as in dropout."""
+        graph, (which, *cases) = self._graph, operands
+        if any(paths.unarranged(x).op is Op.CONSTANT for x in cases):
+            return graph.add(Op.MULTIPLY, operands, shape)
+        # `vmap` gives each operand of a `cond` the choice between itself and its detached copy.
+        are_copies = len({_undetached(x) for x in cases}) == 1
+        is_flag = not (paths.unarranged(which).shape or any(map(self._is_data, cases)))
+        if are_copies or is_flag:
+            return graph.add(Op.CONCATENATE, cases, shape)
+        return graph.add(Op.ENTRYWISE, operands, shape)
 
     def _with_axis(self, x: Node, axis: int) -> Node:
         return self._graph.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
@@ -171,6 +183,10 @@ class Primitives:
         if name in ("swap", "addupdate"):
             self._contents[ref] = self._written(Op.CONCATENATE, x, others[0], others[1:])
         return [x if shape == x.shape else graph.add(Op.UNKNOWN, [x], shape) for shape in results]
+
+
+def _undetached(x: Node) -> Node:
+    return x.operands[0] if x.op is Op.DETACH and x.detail == "stop_gradient" else x
 
 
 def _kept(params: Mapping[str, Any], old: Shape, new: Shape) -> dict[int, int]:

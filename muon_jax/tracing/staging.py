@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from muon_core.tracing import Op
 from muon_jax.params import facts, tree
 
 
@@ -18,12 +19,12 @@ class Source(NamedTuple):
     """What one argument of the jaxpr is.
 
     Attributes:
-        name: The name that rules know it by, if it is a parameter to train.
-        is_data: Whether it is an input. If not, it belongs to a model.
+        op: Whether it is an input, a weight, or a constant such as a model's statistics.
+        name: The name that rules know it by, if it is a weight to train.
     """
 
+    op: Op
     name: str | None = None
-    is_data: bool = False
 
 
 # Returns what takes the place of an array in the call.
@@ -40,20 +41,28 @@ def stage(
             f"params holds no array of floats, in a {type(params).__name__}. Pass the tree that "
             "the optimizer's init gets, or its shapes."
         )
-    arrays, sources = [], []
+    given, arrays, sources = [*inputs, *keywords.values()], [], []
+    has_others = sum(any(map(_is_example, jax.tree.leaves(x))) for x in given) > 1
+    kinds = [Op.PARAMETER if has_others and _is_layers(x) else Op.INPUT for x in given]
 
     def record(x: Any, source: Source) -> Any:
         arrays.append(x)
         sources.append(source)
         return x
 
-    def arguments(swap: Swap) -> tuple[Any, Any, dict[str, Any]]:
-        trained = {name: swap(x, Source(known.get(name))) for name, x in _arrays(params).items()}
-        return _rebuild(params, trained, swap), _swap_all((inputs, keywords), swap), trained
+    def arguments(swap: Swap) -> tuple[Any, list[Any], dict[str, Any]]:
+        own = _arrays(params).items()
+        trained = {name: swap(x, Source(Op.PARAMETER, known.get(name))) for name, x in own}
+        others = [_swap_all(x, swap, op) for x, op in zip(given, kinds, strict=True)]
+        return _rebuild(params, trained, swap), others, trained
 
     def forward(*tracers: Any) -> list[Any]:
         remaining = iter(tracers)
-        model, (args, kwargs), trained = arguments(lambda *_: next(remaining))
+        model, others, trained = arguments(lambda *_: next(remaining))
+        args, kwargs = (
+            others[: len(inputs)],
+            dict(zip(keywords, others[len(inputs) :], strict=True)),
+        )
         with _keras_scope(params, trained):
             return [*_results(function(model, *args, **kwargs), {})]
 
@@ -93,6 +102,13 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | jax.ShapeDtypeStruct | jax.Ref)
 
 
+def _is_example(x: Any) -> bool:
+    """Says whether x is an array and no random key, of either kind."""
+    return _is_array(x) and not (
+        x.dtype == "uint32" or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    )
+
+
 def _is_nnx(x: Any) -> bool:
     return "Pytree" in tree.kinds(x, "flax.nnx")
 
@@ -105,34 +121,51 @@ def _rebuild(params: Any, trained: Mapping[str, Any], swap: Swap) -> Any:
             from flax import nnx
 
             graph, _, rest = nnx.split(old, nnx.Param, ...)
-            return nnx.merge(graph, new, _swap_all(rest, swap))
+            return nnx.merge(graph, new, _swap_all(rest, swap, Op.CONSTANT))
         return old if new is None or hasattr(old, "trainable_variables") else new
 
     filled = tree.replace(tree.trainable(params), trained)
     return jax.tree.map(merge, params, filled, is_leaf=lambda x: tree.is_model(x, "flax.nnx"))
 
 
-def _swap_all(node: Any, swap: Swap, is_data: bool = True) -> Any:
-    """Returns a copy of any tree with its arrays swapped. Those of a model are no data."""
+def _swap_all(node: Any, swap: Swap, op: Op) -> Any:
+    """Returns a copy of any tree with its arrays swapped. Flax marks those that are no inputs."""
 
     def visit(x: Any) -> Any:
         if _is_nnx(x):
             from flax import nnx
 
             graph, state = nnx.split(x)  # Unlike a pytree's copy, this keeps what is shared.
-            return nnx.merge(graph, _swap_all(state, swap))
-        if is_data and _holds_weights(x):
-            return _swap_all(x, swap, is_data=False)
-        return swap(x, Source(is_data=is_data)) if _is_array(x) else x
+            return nnx.merge(graph, _swap_all(state, swap, op))
+        if marked := _marked(x):
+            return jax.tree.map(lambda x: swap(x, Source(marked)) if _is_array(x) else x, x)
+        return swap(x, Source(op)) if _is_array(x) else x
 
-    return jax.tree.map(
-        visit, node, is_leaf=lambda x: _is_nnx(x) or (is_data and _holds_weights(x))
+    return jax.tree.map(visit, node, is_leaf=lambda x: _is_nnx(x) or bool(_marked(x)))
+
+
+def _marked(x: Any) -> Op | None:
+    kinds = tree.kinds(x, "flax.")
+    is_linen = isinstance(x, Mapping) and isinstance(x.get("params"), Mapping)
+    if is_linen or kinds & {"Param", "Partitioned"}:
+        return Op.PARAMETER
+    return Op.CONSTANT if "Variable" in kinds else None
+
+
+def _is_layers(x: Any) -> bool:
+    """Tells a tree of frozen weights from a batch: it is nested, has floats, and no batch axis."""
+    arrays = [(path, y) for path, y in jax.tree.leaves_with_path(x) if _is_array(y) and y.shape]
+    return (
+        all(is_weight_type(y.dtype) for _, y in arrays)
+        and any(len(path) > 1 for path, _ in arrays)
+        and len({y.shape[0] for _, y in arrays}) > 1
     )
 
 
-def _holds_weights(x: Any) -> bool:
-    is_linen = isinstance(x, Mapping) and isinstance(x.get("params"), Mapping)
-    return is_linen or bool({"Param", "Partitioned"} & tree.kinds(x, "flax."))
+def is_weight_type(dtype: Any) -> bool:
+    """Says whether weights come in a type: a float, or a quantized integer."""
+    is_quantized = jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize == 1
+    return is_quantized or jnp.issubdtype(dtype, jnp.inexact)
 
 
 def _keras_scope(params: Any, trained: Mapping[str, Any]) -> Any:

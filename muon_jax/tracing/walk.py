@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from muon_core.tracing import Graph, Node, Op
 from muon_jax.tracing import activations
 from muon_jax.tracing.primitives import Primitives, shapes
-from muon_jax.tracing.staging import Source
+from muon_jax.tracing.staging import Source, is_weight_type
 
 # A loop's carry may start as a constant. The third round shows where that of the second goes.
 _ROUNDS = 3
@@ -21,7 +21,7 @@ class Walk:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.graph, self._sources = Graph(), sources
         self._primitives = Primitives(self.graph)
-        self._has_inputs = any(source.is_data for source in sources)
+        self._has_inputs = any(source.op is Op.INPUT for source in sources)
         self._constants: dict[int, tuple[Any, Node]] = {}
 
     def program(self, jaxpr: ClosedJaxpr) -> list[Node]:
@@ -30,23 +30,20 @@ class Walk:
         return self._call(jaxpr, [self._argument(source, aval) for source, aval in pairs])
 
     def _argument(self, source: Source, aval: Any) -> Node:
-        if source.name is not None:
+        """Records an array. One that is not trained may be a layer's only if it is a matrix."""
+        if source.op is not Op.PARAMETER:
+            return self.graph.add(source.op, (), aval.shape)
+        if source.name is not None or (len(aval.shape) > 1 and is_weight_type(aval.dtype)):
             return self.graph.parameter(source.name, aval.shape)
-        return self.graph.add(Op.INPUT, (), aval.shape) if source.is_data else self._frozen(aval)
-
-    def _frozen(self, x: Any) -> Node:
-        """Records an array that is neither trained nor an input. A matrix may be a layer's."""
-        is_quantized = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 1
-        if len(x.shape) > 1 and (is_quantized or jnp.issubdtype(x.dtype, jnp.inexact)):
-            return self.graph.parameter(None, x.shape)
-        return self.graph.add(Op.CONSTANT, (), x.shape)
+        return self.graph.add(Op.CONSTANT, (), aval.shape)
 
     def _closed_over(self, value: Any, aval: Any) -> Node:
-        """Records a constant once. A function without inputs has closed over those."""
+        """Records once a NumPy constant, a frozen JAX array, or the batch if there is no input."""
         if not aval.shape:
             return self.graph.add(Op.CONSTANT, (), (), value)
         if id(value) not in self._constants:
-            node = self._argument(Source(is_data=not self._has_inputs), aval)
+            op = Op.PARAMETER if isinstance(value, jax.Array | jax.Ref) else Op.CONSTANT
+            node = self._argument(Source(op if self._has_inputs else Op.INPUT), aval)
             self._constants[id(value)] = value, node
         return self._constants[id(value)][1]
 
@@ -75,7 +72,11 @@ class Walk:
             case "shard_map":
                 return self._shard_map(eqn, operands)
         if op := activations.of_call(eqn):
-            return [self.graph.add(op, operands, operands[0].shape)]
+            return [
+                self.graph.add(
+                    op, operands[:1] if op is Op.RESIZE else operands, *shapes(eqn.outvars)
+                )
+            ]
         if (callee := _callee(eqn)) is not None:
             return self._call(callee, operands)
         return self._primitives.translate(eqn, operands)

@@ -169,7 +169,7 @@ def test_adapters_alone_are_routed_as_in_the_whole_model(nnx, head, rest_is):
 
     graph, adapters, rest = nnx.split(nnx.eval_shape(make), nnx.LoRAParam, ...)
     inputs = [X, rest] if rest_is == "an_input" else [X]
-    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), rest)
+    zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), rest)
 
     def forward(adapters, x, rest=zeros):
         return nnx.merge(graph, adapters, rest)(x)
