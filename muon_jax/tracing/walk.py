@@ -82,8 +82,7 @@ class Walk:
         return self._primitives.translate(eqn, operands)
 
     def _scan(self, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
-        graph, first = self.graph, eqn.params["num_consts"]
-        carried = eqn.params["num_carry"]
+        graph, (first, carried) = self.graph, _scan_counts(eqn)
         fixed, carry, xs = operands[:first], operands[first:][:carried], operands[first + carried :]
         rounds = []
         for _ in range(max(1, min(_ROUNDS, eqn.params["length"]))):
@@ -115,6 +114,14 @@ class Walk:
         body, resize = eqn.params["jaxpr"], self._primitives.resize
         results = self._call(body, [*map(resize, operands, shapes(body.invars))])
         return [*map(resize, results, shapes(eqn.outvars))]
+
+
+def _scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """Returns how many operands of a scan are fixed and how many carried. Newer JAX has a tree."""
+    if "ft_in" not in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    fixed, carried, _ = eqn.params["ft_in"].unpack()
+    return len(fixed), len(carried)
 
 
 def _callee(eqn: JaxprEqn) -> Any:
