@@ -3,7 +3,7 @@ import jax.numpy as jnp
 
 from tests.census.development._jax import KEY
 from tests.census.development._support import without
-from tests.census.specimen import Jax, specimen
+from tests.census.specimen import Either, Jax, specimen
 
 with without(init_of="brax"):  # Its networks need no physics.
     from brax.training import networks
@@ -21,14 +21,14 @@ def together(**parts):
     return Jax(function, params, {name: inputs for name, (_, *inputs) in parts.items()})
 
 
-@specimen
+@specimen(labels={"policy.*.hidden_4.*": "adamw", "*.hidden_0.*": Either("muon"), "*": "muon"})
 def ppo():
     policy = networks.make_policy_network(16, 27, hidden_layer_sizes=(32,) * 4)
     value = networks.make_value_network(27, hidden_layer_sizes=(256,) * 5)
     return together(policy=(policy, STATE), value=(value, STATE))
 
 
-@specimen
+@specimen(labels={"policy.params.Dense_?.*": "adamw", "*.hidden_0.*": Either("muon"), "*": "muon"})
 def sac():
     policy = networks.make_policy_network(
         8, 27, distribution_type="normal", state_dependent_std=True
@@ -37,7 +37,7 @@ def sac():
     return together(policy=(policy, STATE), q=(critics, STATE, ACTION))
 
 
-@specimen
+@specimen(labels={"policy.*.hidden_2.*": "adamw", "*.Conv_0.*": Either("muon"), "*": "muon"})
 def vision():
     sizes, seen = {"pixels/view": (64, 64, 3)}, {"pixels/view": jnp.zeros((2, 64, 64, 3))}
     policy = networks.make_policy_network_vision(sizes, 16)

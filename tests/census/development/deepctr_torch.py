@@ -1,5 +1,6 @@
 import torch
 
+from muon_core.matrix import Matrix
 from tests.census.development._support import without
 from tests.census.specimen import Torch, specimen
 
@@ -14,22 +15,37 @@ def clicks(model):
     return Torch(model, torch.randint(100, (4, len(COLUMNS))).float())
 
 
-@specimen
+@specimen(labels={"embedding_dict.*": "adamw", "*": "muon"})
 def xdeepfm():
     return clicks(models.xDeepFM(COLUMNS, COLUMNS))
 
 
-@specimen
+@specimen(
+    labels={
+        "crossnet.kernels": Matrix(2, 1),
+        "embedding_dict.*": "adamw",
+        "crossnet.bias": "adamw",
+        "*": "muon",
+    }
+)
 def dcn():
     return clicks(models.DCN(COLUMNS, COLUMNS, cross_parameterization="matrix"))
 
 
-@specimen
+@specimen(
+    labels={
+        "*.V_list": Matrix(2, 3),
+        "*.[CU]_list": Matrix(3, 2),
+        "embedding_dict.*": "adamw",
+        "crossnet.bias": "adamw",
+        "*": "muon",
+    }
+)
 def dcn_mix():
     return clicks(models.DCNMix(COLUMNS, COLUMNS))
 
 
-@specimen
+@specimen(labels={"int_layers.*": Matrix(0, 1), "embedding_dict.*": "adamw", "*": "muon"})
 def autoint():
     return clicks(models.AutoInt(COLUMNS, COLUMNS))
 

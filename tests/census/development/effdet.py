@@ -1,7 +1,7 @@
 from unittest import mock
 
 from tests.census.development._support import images, without
-from tests.census.specimen import Torch, specimen
+from tests.census.specimen import Either, Torch, specimen
 
 with (
     without("pycocotools", "pycocotools.coco", "pycocotools.cocoeval"),
@@ -16,7 +16,14 @@ def detector(name):
     return Torch(effdet.EfficientDet(config, pretrained_backbone=False), images(256))
 
 
-@specimen
+@specimen(
+    labels={
+        "*.conv_dw.*": "adamw",
+        "*.predict.*": "adamw",
+        "*.conv_stem.*": Either("muon"),
+        "*": "muon",
+    }
+)
 def efficientdet():
     return detector("efficientdet_d0")
 

@@ -2,13 +2,14 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from muon_core.matrix import Matrix
 from tests.census.development._jax import TOKENS, from_haiku
-from tests.census.specimen import specimen
+from tests.census.specimen import Either, specimen
 
 IMAGES = jnp.zeros((2, 64, 64, 3))
 
 
-@specimen
+@specimen(labels={"*/linear_2.w": "adamw", "*/linear_0.w": Either("muon"), "*": "muon"})
 def mlp():
     return from_haiku(lambda x: hk.nets.MLP([300, 100, 10])(x), jnp.zeros((2, 784)))
 
@@ -18,12 +19,27 @@ def resnet():
     return from_haiku(lambda x: hk.nets.ResNet18(1000, resnet_v2=True)(x, True), IMAGES)
 
 
-@specimen
+@specimen(
+    labels={
+        "*/depthwise_conv.w": "adamw",
+        "*/logits.w": "adamw",
+        "*/conv2_d.w": Either("muon"),
+        "*": "muon",
+    }
+)
 def mobilenet():
     return from_haiku(lambda x: hk.nets.MobileNetV1()(x, True), IMAGES)
 
 
-@specimen
+@specimen(
+    labels={
+        "conv2_d_transpose.w": Matrix((0, 1, 3), 2),
+        "*.embeddings": "adamw",
+        "conv2_d_transpose_1.w": "adamw",
+        "conv2_d.w": Either("muon"),
+        "*": "muon",
+    }
+)
 def vq_vae():
     def forward(x):
         for width in (64, 128):
@@ -36,7 +52,7 @@ def vq_vae():
     return from_haiku(forward, IMAGES)
 
 
-@specimen
+@specimen(labels={"embed.*": "adamw", "mlp/~/linear_1.w": "adamw", "*": "muon"})
 def recurrent():
     def forward(text):
         core = hk.DeepRNN([hk.LSTM(256), jax.nn.relu, hk.GRU(256), hk.nets.MLP([256, 128])])

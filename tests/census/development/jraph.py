@@ -5,7 +5,7 @@ import jraph
 from flax import linen
 
 from tests.census.development._jax import from_haiku, from_linen
-from tests.census.specimen import specimen
+from tests.census.specimen import Either, specimen
 
 GRAPH = jraph.GraphsTuple(
     nodes=jnp.zeros((30, 9)),
@@ -18,7 +18,14 @@ GRAPH = jraph.GraphsTuple(
 )
 
 
-@specimen
+@specimen(
+    labels={
+        "linear_3.w": "adamw",
+        "linear.w": Either("muon"),
+        "linear_1.w": Either("muon"),
+        "*": "muon",
+    }
+)
 def graph_network():
     def update(*widths):
         return jraph.concatenated_args(hk.nets.MLP(widths))
@@ -32,7 +39,7 @@ def graph_network():
     return from_haiku(forward, GRAPH)
 
 
-@specimen
+@specimen(labels={"Dense_2.*": "adamw", "Dense_0.*": Either("muon"), "*": "muon"})
 def convolution():
     class Network(linen.Module):
         @linen.compact
@@ -45,7 +52,7 @@ def convolution():
     return from_linen(Network(), GRAPH)
 
 
-@specimen
+@specimen(labels={"linear_4.w": "adamw", "linear.w": Either("muon"), "*": "muon"})
 def attention():
     def logit(sender, receiver, edge):
         return hk.Linear(1)(jnp.concatenate([sender, receiver], axis=-1))

@@ -4,7 +4,9 @@ from tests.census.development._support import tokens
 from tests.census.specimen import Torch, specimen
 
 
-@specimen
+@specimen(
+    labels={"token_emb.*": "adamw", "to_logits.*": "adamw", "*.net.0.weight": "adamw", "*": "muon"}
+)
 def gru():
     return Torch(minLM(num_tokens=256, dim=512, depth=2, enable_conv=True), tokens() % 256)
 

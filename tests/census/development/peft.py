@@ -1,6 +1,7 @@
 import peft
 import transformers
 
+from muon_core.matrix import Matrix
 from tests.census.development._support import VOCABULARY, tokens
 from tests.census.specimen import Torch, specimen
 
@@ -22,19 +23,25 @@ def adapted(config, base=None):
     return Torch(peft.get_peft_model(base, config), tokens(), forward=logits)
 
 
-@specimen
+@specimen(labels={"*.embed_tokens.*": "adamw", "*.lm_head.*": "adamw", "*": "muon"})
 def lora():
     targets = ["embed_tokens", "q_proj", "v_proj", "down_proj", "lm_head"]
     return adapted(peft.LoraConfig(target_modules=targets))
 
 
-@specimen
+@specimen(labels={"*.classifier.*": "adamw", "*": "muon"})
 def dora_classifier():
     base = transformers.BertForSequenceClassification(transformers.BertConfig(**SIZES))
     return adapted(peft.LoraConfig(task_type="SEQ_CLS", use_dora=True), base)
 
 
-@specimen
+@specimen(
+    labels={
+        "*.experts.*lora_A.*": Matrix(1, 0, split=8),
+        "*.experts.*lora_B.*": Matrix(0, 1, split=8, interleave=8),
+        "*": "muon",
+    }
+)
 def lora_on_experts():
     base = transformers.MixtralForCausalLM(
         transformers.MixtralConfig(**SIZES, num_key_value_heads=2)
@@ -43,12 +50,12 @@ def lora_on_experts():
     return adapted(peft.LoraConfig(target_modules=["q_proj"], target_parameters=targets), base)
 
 
-@specimen
+@specimen(labels={"*": "muon"})
 def loha():
     return adapted(peft.LoHaConfig(target_modules=["q_proj", "v_proj"]))
 
 
-@specimen
+@specimen(labels={"*.embedding.*": "adamw", "*": "muon"})
 def prefix_tuning():
     settings = {"num_virtual_tokens": 20, "prefix_projection": True, "encoder_hidden_size": 128}
     return adapted(peft.PrefixTuningConfig(task_type="CAUSAL_LM", **settings))

@@ -4,9 +4,10 @@ from penzai import pz
 from penzai.models import simple_mlp
 from penzai.models.transformer.variants import gpt_neox, llamalike_common
 
+from muon_core.matrix import Matrix
 from tests.census.development._jax import KEY, TOKENS
 from tests.census.development._support import VOCABULARY
-from tests.census.specimen import Jax, specimen
+from tests.census.specimen import Either, Jax, specimen
 
 SIZES = {"embedding_dim": 256, "projection_dim": 64, "mlp_hidden_dim": 768}
 SIZES |= {"num_decoder_blocks": 3, "vocab_size": VOCABULARY}
@@ -37,7 +38,14 @@ def llama():
     return llamalike(**heads, mlp_variant="swiglu", tie_embedder_and_logits=False)
 
 
-@specimen
+@specimen(
+    labels={
+        "2.*": Matrix(1, (2, 3)),
+        "5.*": Matrix((1, 2), 3),
+        "[34789].*": Matrix(1, 2),
+        "[016].*": "adamw",
+    }
+)
 def stacked_gemma():
     heads = {"num_kv_heads": 1, "query_head_multiplier": 4, "use_layer_stack": True}
     return llamalike(**heads, mlp_variant="geglu_approx", tie_embedder_and_logits=True)
@@ -58,7 +66,7 @@ def neox():
     return unbound(lambda: gpt_neox.build_gpt_neox_transformer(config, KEY), TEXT)
 
 
-@specimen
+@specimen(labels={"4.*": "adamw", "0.*": Either("muon"), "*": "muon"})
 def mlp():
     inputs = pz.nx.wrap(jnp.zeros((2, 784)), "batch", "features")
     return unbound(lambda: simple_mlp.MLP.from_config(KEY, [784, 256, 256, 10]), inputs)

@@ -16,7 +16,7 @@ def rows():
     return torch.randint(9, (8, FEATURES)).float()
 
 
-@specimen
+@specimen(labels={"embedder.*": "adamw", "*.final_mapping.*": "adamw", "*": "muon"})
 def classifier():
     return Torch(tab_network.TabNet(FEATURES, 7, **COLUMNS), rows())
 

@@ -1,6 +1,7 @@
 from recurrentgemma import common
 from recurrentgemma.jax import griffin
 
+from muon_core.matrix import Matrix
 from tests.census.development._jax import POSITIONS, TOKENS, from_linen
 from tests.census.development._support import VOCABULARY
 from tests.census.specimen import Jax, specimen
@@ -14,7 +15,16 @@ def language_model(*blocks):
     return Jax(lambda *inputs: case.function(*inputs)[0], case.params, *case.inputs)
 
 
-@specimen
+@specimen(
+    labels={
+        "*.ffw_up.w": Matrix(1, (0, 2)),
+        "*_gate.w": Matrix(1, 2),
+        "embedder.*": "adamw",
+        "*.conv_1d.w": "adamw",
+        "*.b": "adamw",
+        "*": "muon",
+    }
+)
 def hybrid():
     return language_model(RECURRENT, RECURRENT, ATTENTION)
 

@@ -1,14 +1,15 @@
 import segmentation_models_pytorch as smp
 
+from muon_core.matrix import Matrix
 from tests.census.development._support import images
-from tests.census.specimen import Torch, specimen
+from tests.census.specimen import Either, Torch, specimen
 
 
 def segmenter(cls, encoder, classes, side=64, **settings):
     return Torch(cls(encoder, encoder_weights=None, classes=classes, **settings), images(side))
 
 
-@specimen
+@specimen(labels={"*_head.*": "adamw", "encoder.conv1.*": Either("muon"), "*": "muon"})
 def unet():
     return segmenter(smp.Unet, "resnet18", 21, aux_params={"classes": 20})
 
@@ -23,7 +24,14 @@ def deeplab():
     return segmenter(smp.DeepLabV3Plus, "mobilenet_v2", 19)
 
 
-@specimen
+@specimen(
+    labels={
+        "decoder.*.block.1.0.*": Matrix((0, 2, 3), 1),
+        "*_head.*": "adamw",
+        "encoder.conv1.*": Either("muon"),
+        "*": "muon",
+    }
+)
 def linknet():
     return segmenter(smp.Linknet, "resnet18", 2)
 

@@ -1,7 +1,8 @@
 import torch
 from torch_geometric import nn
 
-from tests.census.specimen import Torch, specimen
+from muon_core.matrix import Matrix
+from tests.census.specimen import Either, Torch, specimen
 
 NODES, EDGES = 30, 90
 
@@ -10,7 +11,7 @@ def graph(features):
     return torch.randn(NODES, features), torch.randint(NODES, (2, EDGES))
 
 
-@specimen
+@specimen(labels={"convs.2.*": "adamw", "convs.0.*": Either("muon"), "*": "muon"})
 def gcn():
     return Torch(nn.GCN(1433, 64, 3, 7), *graph(1433))
 
@@ -20,17 +21,25 @@ def gat():
     return Torch(nn.GAT(500, 64, 3, 3, heads=8, v2=True), *graph(500))
 
 
-@specimen
+@specimen(labels={"convs.2.*": "adamw", "convs.0.*": Either("muon"), "*": "muon"})
 def sage():
     return Torch(nn.GraphSAGE(100, 256, 3, 47), *graph(100))
 
 
-@specimen
+@specimen(labels={"lin.*": "adamw", "convs.0.nn.lins.0.*": Either("muon"), "*": "muon"})
 def gin():
     return Torch(nn.GIN(9, 64, 3, 2, jk="cat", norm="batch_norm"), *graph(9))
 
 
-@specimen
+@specimen(
+    labels={
+        "module_0.weight": Either(Matrix(1, 2)),
+        "module_0.root": Either(Matrix(0, 1)),
+        "module_2.weight": Matrix(1, 2),
+        "module_2.root": Matrix(0, 1),
+        "module_4.*": "adamw",
+    }
+)
 def rgcn():
     layer = "x, edges, kinds -> x"
     layers = [(nn.RGCNConv(32, 64, 6), layer), torch.nn.ReLU(), (nn.RGCNConv(64, 64, 6), layer)]
@@ -38,7 +47,7 @@ def rgcn():
     return Torch(model, *graph(32), torch.arange(EDGES) % 6)
 
 
-@specimen
+@specimen(labels={"module_0.weight": Matrix(1, 2), "module_1.*": "adamw", "*": "muon"})
 def gated():
     layers = [(nn.GatedGraphConv(96, 3), "x, edges -> x"), nn.Linear(96, 10)]
     return Torch(nn.Sequential("x, edges", layers), *graph(50))
@@ -50,7 +59,7 @@ def attentive_fp():
     return Torch(model, *graph(39), torch.randn(EDGES, 10), torch.arange(NODES) // 15)
 
 
-@specimen
+@specimen(labels={"embedding.*": "adamw", "*.mlp.0.*": Either("muon"), "*": "muon"})
 def schnet():
     def all_pairs(positions, batch):
         edges = (batch[:, None] == batch).nonzero().T

@@ -1,7 +1,7 @@
 import torch
 
 from tests.census.development._audio import torchaudio
-from tests.census.specimen import Torch, specimen
+from tests.census.specimen import Either, Torch, specimen
 
 models = torchaudio.models
 
@@ -10,12 +10,12 @@ def first(model, *inputs):
     return model(*inputs)[0]
 
 
-@specimen
+@specimen(labels={"*.20.*": "adamw", "*.0.*": Either("muon"), "*": "muon"})
 def wav2letter():
     return Torch(models.Wav2Letter(input_type="mfcc", num_features=13), torch.randn(2, 13, 40))
 
 
-@specimen
+@specimen(labels={"out.*": "adamw", "fc1.*": Either("muon"), "*": "muon"})
 def deepspeech():
     return Torch(models.DeepSpeech(80, n_hidden=512), torch.randn(2, 1, 10, 80))
 
@@ -40,7 +40,14 @@ def tacotron():
     )  # The alignments are not trained.
 
 
-@specimen
+@specimen(
+    labels={
+        "*.embedding.*": "adamw",
+        "joiner.*": "adamw",
+        "*.input_linear.*": Either("muon"),
+        "*": "muon",
+    }
+)
 def emformer_transducer():
     model = models.emformer_rnnt_model(
         input_dim=80,

@@ -12,12 +12,12 @@ def clicks(cls, *settings, **keywords):
     return Torch(model, torch.randint(7, (4, len(FIELDS))))
 
 
-@specimen
+@specimen(labels={"embedding.*": "adamw", "*": "muon"})
 def attentional():
     return clicks(afm.AttentionalFactorizationMachineModel, 16, 16, (0.2, 0.2))
 
 
-@specimen
+@specimen(labels={"embedding.*": "adamw", "*": "muon"})
 def interactions():
     return clicks(afi.AutomaticFeatureInteractionModel, 16, 64, 2, 3, (400, 400), (0, 0, 0))
 

@@ -1,3 +1,4 @@
+from muon_core.matrix import Matrix
 from tests.census.development._support import VOCABULARY, tokens, without
 from tests.census.specimen import Torch, specimen
 
@@ -8,12 +9,28 @@ with without(*DATA, "transformer_lens.loading_from_pretrained", init_of="transfo
 SIZES = {"n_layers": 2, "d_model": 128, "d_head": 32, "n_ctx": 64, "d_vocab": VOCABULARY}
 
 
-@specimen
+@specimen(
+    labels={
+        "*.W_[QKV]": Matrix(1, (0, 2)),
+        "*.W_O": Matrix((0, 1), 2),
+        "*.mlp.W_*": Matrix(0, 1),
+        "*embed.*": "adamw",
+        "*.b_?": "adamw",
+    }
+)
 def gpt():
     return Torch(HookedTransformer(SIZES | {"act_fn": "gelu"}), tokens())
 
 
-@specimen
+@specimen(
+    labels={
+        "*W_[QKV]": Matrix(1, (0, 2)),
+        "*.W_O": Matrix((0, 1), 2),
+        "*.mlp.W_*": Matrix(0, 1),
+        "*embed.*": "adamw",
+        "*b_?": "adamw",
+    }
+)
 def llama():
     settings = {"act_fn": "silu", "gated_mlp": True, "n_key_value_heads": 2}
     settings |= {"normalization_type": "RMS", "positional_embedding_type": "rotary"}

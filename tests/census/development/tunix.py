@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 from flax import nnx
 
+from muon_core.matrix import Matrix
 from tests.census.development._jax import POSITIONS, TOKENS
 from tests.census.development._support import VOCABULARY, without
 from tests.census.specimen import Jax, specimen
@@ -21,18 +22,41 @@ def language_model(cls, config):
     return Jax(function, nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0))), TOKENS)
 
 
-@specimen
+@specimen(
+    labels={
+        "*.[qkv]_proj.w": Matrix(0, (1, 2)),
+        "embedder.*": "adamw",
+        "lm_head.*": "adamw",
+        "*": "muon",
+    }
+)
 def llama():
     return language_model(llama3.Llama3, llama3.ModelConfig(**LLAMA))
 
 
-@specimen
+@specimen(
+    labels={
+        "*.[qkv]_proj.w": Matrix(0, (1, 2)),
+        "*.mlp.*_proj": Matrix(1, 2),
+        "embedder.*": "adamw",
+        "lm_head.*": "adamw",
+        "*.router.*": "adamw",
+        "*": "muon",
+    }
+)
 def qwen_experts():
     config = qwen3.ModelConfig(**LLAMA, num_experts=8, num_experts_per_tok=2)
     return language_model(qwen3.Qwen3, config)
 
 
-@specimen
+@specimen(
+    labels={
+        "*.q_einsum.w": Matrix(1, (0, 2)),
+        "*.kv_einsum.w": Matrix(2, (0, 1, 3)),
+        "embedder.*": "adamw",
+        "*": "muon",
+    }
+)
 def gemma():
     config = gemma3.ModelConfig(
         **SIZES, num_embed=VOCABULARY, num_kv_heads=1, sliding_window_size=8

@@ -2,7 +2,7 @@ import torch
 import x_transformers as xt
 
 from tests.census.development._support import VOCABULARY, tokens
-from tests.census.specimen import Torch, specimen
+from tests.census.specimen import Either, Torch, specimen
 
 
 def decoder(wrapper=None, **settings):
@@ -13,12 +13,20 @@ def decoder(wrapper=None, **settings):
     return Torch(model, tokens())
 
 
-@specimen
+@specimen(labels={"token_emb.*": "adamw", "*.rel_pos.*": "adamw", "*": "muon"})
 def gated():
     return decoder({"tie_embedding": True}, ff_glu=True, rel_pos_bias=True, attn_gate_values=True)
 
 
-@specimen
+@specimen(
+    labels={
+        "memory_tokens": "adamw",
+        "*.emb.*": "adamw",
+        "*.mem_[kv]": "adamw",
+        "to_logits.*": "adamw",
+        "*": "muon",
+    }
+)
 def memories():
     talking = {"attn_pre_talking_heads": True, "attn_post_talking_heads": True}
     return decoder({"num_memory_tokens": 8}, attn_num_mem_kv=16, **talking)
@@ -31,7 +39,14 @@ def translator():
     return Torch(xt.XTransformer(dim=256, **settings), tokens(), tokens())
 
 
-@specimen
+@specimen(
+    labels={
+        "pos_emb.*": "adamw",
+        "project_out.*": "adamw",
+        "project_in.*": Either("muon"),
+        "*": "muon",
+    }
+)
 def continuous():
     layers = xt.Encoder(dim=256, depth=2, heads=4, dynamic_pos_bias=True)
     model = xt.ContinuousTransformerWrapper(

@@ -14,8 +14,8 @@ class Score:
     wrong: dict = dataclasses.field(default_factory=dict)  # the mistake, for each pattern of names
     tensors: int = 0  # those judged, without vectors
     open_tensors: int = 0  # those of them that may have either rule
-    tolerated: int = 0  # those of them that got AdamW
-    unsplit: int = 0  # those whose groups lie along the outputs, and were taken as one matrix
+    tolerated: int = 0  # those of them that got the other one
+    split: int = 0  # those that were split along their outputs, where the judge sees one matrix
 
     @property
     def outcome(self):
@@ -56,12 +56,12 @@ def examine(name, specimen):
         except (LookupError, ValueError) as error:
             result.misfit = summary(error)
         else:
-            result.trace_by_labels = score(model, traced, labels, splits_count=True)
+            result.trace_by_labels = score(model, traced, labels)
             result.defaults_by_labels = score(model, None, labels)
     return result
 
 
-def score(model, rules, verdicts, splits_count=False):
+def score(model, rules, verdicts):
     try:
         routes = model.routes(rules)
     except ValueError as error:
@@ -69,16 +69,15 @@ def score(model, rules, verdicts, splits_count=False):
     found = Score()
     for name, wanted in verdicts.items():
         route = routes[name]
-        is_allowed = wanted.allows(route)
-        is_unsplit = is_allowed and wanted.misses_split(route)
-        if not is_allowed or (is_unsplit and splits_count):
-            got = verdict.describe(route.matrices) or route.rule
+        if wanted.allows(route):
+            found.split += wanted.is_split_by(route)
+        else:
+            got = verdict.describe(route.matrices) if route.rule == "muon" else route.rule
             mistake = f"{route.shape} got {got} ({route.reason}), wants {wanted}"
             found.wrong.setdefault(pattern(name), mistake)
         found.tensors += not verdict.is_vector(route.shape)
         found.open_tensors += wanted.either
-        found.tolerated += wanted.either and route.rule == "adamw"
-        found.unsplit += is_unsplit
+        found.tolerated += wanted.either and (route.rule == "muon") != bool(wanted.view)
     return found
 
 

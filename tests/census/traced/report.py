@@ -57,9 +57,9 @@ def figures(scores):
     yield (
         f"Of {sum(x.tensors for x in every)} tensors, {sum(x.open_tensors for x in every)} read the"
         f" raw input and may have either rule. {sum(x.tolerated for x in every)} of them, in"
-        f" {sum(x.tolerated > 0 for x in every)} models, got AdamW."
+        f" {sum(x.tolerated > 0 for x in every)} models, got the other one."
     )
     yield (
-        f"{sum(x.unsplit for x in every)} tensors, in {sum(x.unsplit > 0 for x in every)} models,"
-        " were not split along their outputs where the judge splits them."
+        f"{sum(x.split for x in every)} tensors, in {sum(x.split > 0 for x in every)} models,"
+        " were split along their outputs as fused layers, which the judge cannot check."
     )

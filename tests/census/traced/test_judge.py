@@ -25,23 +25,23 @@ def network():
 
 
 @pytest.mark.parametrize(
-    ("rules", "wrong", "tolerated", "unsplit"),
+    ("rules", "wrong", "tolerated", "split"),
     [
         ({}, [], 0, 0),
         ({"0.weight": "adamw"}, [], 1, 0),
-        ({"2.weight": Matrix()}, [], 0, 1),
-        ({"2.weight": Matrix(split=4)}, [], 0, 0),
+        ({"2.weight": Matrix()}, ["2.weight"], 0, 0),
+        ({"2.weight": Matrix(split=4)}, [], 0, 1),
         ({"0.weight": Matrix(0, (1, 2))}, ["0.weight"], 0, 0),
         ({"2.weight": "adamw"}, ["2.weight"], 0, 0),
         ({"5.weight": "muon"}, ["5.weight"], 0, 0),
         ({"5.bias": "frozen"}, ["5.bias"], 0, 0),
     ],
 )
-def test_planted_routes(rules, wrong, tolerated, unsplit):
+def test_planted_routes(rules, wrong, tolerated, split):
     model = twins.of(network())
     verdicts = verdict.from_decisions(model.decisions(), model.routes())
     score = judge.score(model, rules | {"0.weight": rules.get("0.weight", "muon")}, verdicts)
-    assert (list(score.wrong), score.tolerated, score.unsplit) == (wrong, tolerated, unsplit)
+    assert (list(score.wrong), score.tolerated, score.split) == (wrong, tolerated, split)
     assert (score.tensors, score.open_tensors) == (3, 1)
 
 
@@ -49,8 +49,16 @@ def test_planted_routes(rules, wrong, tolerated, unsplit):
     ("matrices", "is_right"),
     [([(4, 24, 16)], True), ([(8, 12, 16)], True), ([(1, 96, 16)], False), ([(4, 16, 24)], False)],
 )
-def test_a_stack_is_taken_matrix_by_matrix(matrices, is_right):
-    stack = verdict.Verdict(View.of("w", (4, 16, 24), Matrix(1, 2)), "experts")
+@pytest.mark.parametrize(
+    "view",
+    [
+        View.of("stacked", (4, 16, 24), Matrix(1, 2)),
+        View.of("packed", (16, 96), Matrix(0, 1, split=4)),
+        View.of("interleaved", (16, 96), Matrix(0, 1, split=4, interleave=24)),
+    ],
+)
+def test_a_stack_is_taken_matrix_by_matrix(view, matrices, is_right):
+    stack = verdict.Verdict(view, "experts")
     assert stack.allows(types.SimpleNamespace(rule="muon", matrices=matrices)) == is_right
 
 
@@ -76,6 +84,13 @@ def test_labels_must_fit(labels, message):
     result = judge.examine("a/b", specimen(network, labels=labels))
     assert message in result.misfit
     assert result.trace_by_labels is None
+
+
+def test_a_head_on_the_raw_input_may_have_either_rule():
+    model = twins.of(Torch(nn.Linear(8, 4), torch.ones(2, 8)))
+    verdicts = verdict.from_decisions(model.decisions(), model.routes())
+    scores = [judge.score(model, {"weight": rule}, verdicts) for rule in ("adamw", "muon")]
+    assert [(score.outcome, score.tolerated) for score in scores] == [("right", 0), ("right", 1)]
 
 
 def test_a_jax_label_has_its_outputs_last():

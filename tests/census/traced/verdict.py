@@ -11,18 +11,21 @@ from tests.census.specimen import Either
 class Verdict:
     view: View | None  # its matrices, or None for AdamW
     reason: str
-    either: bool = False  # It reads the model's raw input, so AdamW is defensible too.
+    either: bool = False  # It reads the model's raw input, so either rule is defensible.
 
     def allows(self, route):
-        """The outputs may be split in any way. A stack must be taken matrix by matrix."""
-        if route.rule != "muon" or self.view is None:
+        """A matrix may be split along its outputs, since one product hides what is fused in it."""
+        if route.rule != "muon":
             return route.rule == "adamw" and (self.view is None or self.either)
-        fan_out, fan_in = self.view.fan_out, self.view.fan_in
-        return all(rows <= fan_out and columns == fan_in for _, rows, columns in route.matrices)
+        if self.view is None:
+            return self.either
+        most_rows, fan_in = max(rows for _, rows, _ in self.view.matrices), self.view.fan_in
+        fits = all(rows <= most_rows and columns == fan_in for _, rows, columns in route.matrices)
+        return fits and count(route.matrices) >= count(self.view.matrices)
 
-    def misses_split(self, route):
-        """Whether a route that it allows joins matrices that lie side by side in the outputs."""
-        return route.rule == "muon" and count(route.matrices) % count(self.view.matrices) != 0
+    def is_split_by(self, route):
+        """Whether a route that it allows has more matrices than it has."""
+        return bool(self.view) and count(route.matrices) > count(self.view.matrices)
 
     def __str__(self):
         return f"{describe(self.view.matrices) if self.view else 'adamw'} ({self.reason})"
@@ -53,7 +56,7 @@ def from_decisions(decisions, routes):
         name: Verdict(
             found.matrix and View.of(name, routes[name].shape, found.matrix),
             found.reason,
-            either=bool(found.matrix and found.reads_input),
+            either=found.reads_input,
         )
         for name, found in decisions.items()
         if routes[name].rule != "frozen"
