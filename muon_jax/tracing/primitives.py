@@ -15,6 +15,7 @@ _COPIES = frozenset(
     convert_element_type copy device_put name stage optimization_barrier reduce_precision real conj
     reshard sharding_constraint layout_constraint with_memory_space_constraint pvary pbroadcast
     psum psum_invariant unreduced_psum preduced reduced_vary_cast_p vary_unreduced_cast_p ppermute
+    reduced_vary_cast vary_unreduced_cast relayout xla_metadata_value
     nonbatchable nondifferentiable nondifferentiable_backward
     """.split()  # noqa: SIM905
 )
@@ -22,7 +23,8 @@ _COPIES = frozenset(
 _NAMES = {
     Op.CONSTANT: """
         iota empty axis_index platform_index rng_bit_generator rng_uniform random_bits random_clone
-        random_fold_in random_gamma random_seed random_split random_unwrap random_wrap
+        random_fold_in random_gamma random_seed random_split random_unwrap random_wrap random_poisson
+        threefry2x32
     """,
     Op.RESHAPE: "squeeze",
     Op.CONCATENATE: "concatenate",
@@ -37,7 +39,8 @@ _NAMES = {
         rsqrt cbrt expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
         erf erfc erf_inv lgamma digamma polygamma igamma igammac zeta bessel_i0e bessel_i1e pmax
         pmin cumsum cumprod cummax cummin cumlogsumexp shift_left shift_right_logical
-        shift_right_arithmetic
+        shift_right_arithmetic log2 log2p1 exp2m1 sinpi cospi tanpi asinpi acospi atanpi atan2pi
+        one_minus_square polynomial fma fmuladd
     """,
     Op.MIX: "dot_product_attention_fwd_wrapper dot_product_attention_fp8_fwd_wrapper",
     Op.CHOICE: "top_k approx_top_k sort argmax argmin",
@@ -105,7 +108,7 @@ class Primitives:
                 return graph.reduce(xs[0], params["axes"])
             case "select_n":
                 return self._selected(xs, shape)
-            case "dot_general" | "scaled_dot":
+            case "dot_general" | "dot_general_ext" | "scaled_dot":
                 return graph.product(xs[0], xs[1], *params["dimension_numbers"])
             case "ragged_dot_general":
                 return self._ragged_product(xs, params["ragged_dot_dimension_numbers"], shape)

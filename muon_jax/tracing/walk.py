@@ -1,5 +1,7 @@
 """Walks a jaxpr, and the jaxprs in its calls, loops and branches, into the core's graph."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -126,10 +128,19 @@ def _scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
 def _callee(eqn: JaxprEqn) -> Any:
     """Returns the jaxpr that an equation merely calls, as those of `jit` and `remat` do."""
-    for key in ("jaxpr", "call_jaxpr", "call"):
-        if isinstance(found := eqn.params.get(key), Jaxpr | ClosedJaxpr):
+    for found in _candidates(eqn):
+        if isinstance(found, Jaxpr | ClosedJaxpr):
             inner = getattr(found, "jaxpr", found)
             sides = (inner.invars, eqn.invars), (inner.outvars, eqn.outvars)
             if all(shapes(own) == shapes(outer) for own, outer in sides):
                 return found
     return None
+
+
+def _candidates(eqn: JaxprEqn) -> list[Any]:
+    if eqn.primitive.name == "call_hi_primitive":
+        # Python defines it by other primitives. If those cannot be staged here, it stays unknown.
+        with contextlib.suppress(Exception):
+            expanded = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+            return [jax.make_jaxpr(expanded)(*(var.aval for var in eqn.invars))]
+    return [eqn.params.get(key) for key in ("jaxpr", "call_jaxpr", "call")]
