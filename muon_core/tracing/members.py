@@ -13,22 +13,25 @@ from muon_core.tracing.matrices import Sides
 from muon_core.tracing.pieces import Factor, Factors, Piece, own, size
 from muon_core.tracing.weights import Weights
 
+# What comes before a factor of a sum, and its size. By these the two operands' factors pair.
+Place = tuple[int, int]
+
 _FOLLOWED = paths.LINEAR | paths.ENTRYWISE
-_GATING = (Op.EXP, Op.CHOICE)
+_GATING = (Op.EXP, Op.CHOICE, Op.ONE_HOT)
 
 
 def separate(weights: Weights) -> None:
     """Moves each axis that counts separate matrices to the batch of its layer's sides."""
     for node, layer in weights.layers.items():
         for source, sides in layer.sides.items():
-            if len(_axes(sides.outputs)) < 2:
-                continue
-            if node.op is Op.CONVOLUTION:  # It has one axis of channels, which is the fastest.
-                layer.sides[source] = _without(
-                    sides, _axes(sides.outputs) - {sides.outputs[-1].axis}
-                )
-            elif node.op is Op.PRODUCT:
+            outputs = _axes(sides.outputs)
+            if node.op is Op.PRODUCT and len(_axes(sides.inputs)) > 1:
+                layer.sides[source] = _not_summed(sides, _gated_places(node, layer.reads))
+            if node.op is Op.PRODUCT and len(outputs) > 1:
                 _Outputs(weights, node, source).separate()
+            if node.op is Op.CONVOLUTION and outputs and node.detail.grouped == node.detail.outputs:
+                # Its channels have one axis, the fastest. Any other comes from a `vmap`.
+                layer.sides[source] = _without(sides, outputs - {sides.outputs[-1].axis})
 
 
 class _Outputs:
@@ -37,7 +40,9 @@ class _Outputs:
     def __init__(self, weights: Weights, product: Node, source: Node) -> None:
         self._weights, self._sides, self._source = weights, weights.layers[product].sides, source
         self._picked: set[int | None] = set()  # The axes that are taken apart.
-        self._kept_apart: set[int | None] = set()  # Those that a gate or a later stack has too.
+        self._batched: set[int | None] = set()  # Those that a later stack has too.
+        self._gated: set[int | None] = set()  # Those that a gate weighs,
+        self._summed: set[int | None] = set()  # and those that are summed, as experts' results are.
         self._readers: list[tuple[Node, Factors]] = []  # The next layers, and what they sum over.
         self._has_attention = False
 
@@ -57,7 +62,9 @@ class _Outputs:
 
     def separate(self) -> None:
         """Corrects the sides of this layer, and of a next one that sums over its experts."""
-        apart = self._picked | (set() if self._has_attention else self._kept_apart)
+        apart = self._picked
+        if not self._has_attention:
+            apart |= self._batched | (self._gated & self._summed)
         if not apart < _axes(self._sides[self._source].outputs):
             return
         self._sides[self._source] = _without(self._sides[self._source], apart)
@@ -65,9 +72,7 @@ class _Outputs:
             places = {place for place, x in _places(summed) if x.axis in apart}
             later = self._weights.layers[node].sides
             for source, sides in later.items():
-                axes = {x.axis for place, x in _places(sides.inputs) if place in places}
-                if axes < _axes(sides.inputs):
-                    later[source] = _without(sides, axes)
+                later[source] = _not_summed(sides, places)
 
     def _step(self, piece: Piece, node: Node, user: Node) -> Piece | None:
         """Notes what a user shows, and returns the piece in it if that is worth following."""
@@ -78,6 +83,8 @@ class _Outputs:
             return self._product(piece, axes, node, user)
         if user.op is Op.GATHER and node is user.operands[0] and _is_smaller(user, node):
             self._picked |= _axes(_on(axes, set(range(len(axes))) - user.detail.keys()))
+        if user.op is Op.SUM and len(summed := _axes(_on(axes, user.detail))) == 1:
+            self._summed |= summed
         self._has_attention |= user.op is Op.MIX
         if user.op not in _FOLLOWED:
             return None
@@ -101,10 +108,11 @@ class _Outputs:
     ) -> Piece | None:
         side = product.operands.index(node)
         summed, batch = (_on(axes, x) for x in product.detail[side])
+        self._summed |= _axes(summed)
         if layer := self._weights.layers.get(product):
             self._readers.append((product, summed))
             if own(summed) and any(x.batch for x in layer.sides.values()):
-                self._kept_apart |= _axes(batch)
+                self._batched |= _axes(batch)
             return None
         is_weighed = own(summed) == summed and self._weigh(
             product.operands[1 - side], summed + batch, piece
@@ -113,20 +121,37 @@ class _Outputs:
         return None if summed else _through(piece, product, side)
 
     def _weigh(self, gate: Node, shared: Factors, piece: Piece) -> bool:
-        """Notes the axis of experts, if `gate` has only that and comes from a softmax or top-k."""
+        """Notes the axis of experts, if a gate shares only that one of the output axes."""
         axes = _axes(shared)
-        is_gate = len(axes) == 1 < piece.rank and any(x.op in _GATING for x in self._sources(gate))
-        self._kept_apart |= axes if is_gate else set()
-        return is_gate
+        is_weighed = len(axes) == 1 < piece.rank and _is_gate(gate)
+        self._gated |= axes if is_weighed else set()
+        return is_weighed
 
-    def _sources(self, node: Node) -> Iterator[Node]:
-        """Yields what a value was made from since the last products."""
-        seen, todo = {node}, [node]
-        while todo:
-            yield (node := todo.pop())
-            if node.op not in paths.PRODUCTS:
-                todo += (new := {*node.operands} - seen)
-                seen |= new
+
+def _is_gate(node: Node) -> bool:
+    """Says whether a softmax, a choice or a one-hot row has made a value since the last product."""
+    seen, todo = {node}, [node]
+    while todo:
+        if (node := todo.pop()).op in _GATING:
+            return True
+        if node.op not in paths.PRODUCTS:
+            todo += (new := {*node.operands} - seen)
+            seen |= new
+    return False
+
+
+def _gated_places(product: Node, reads: Node) -> set[Place]:
+    """Finds the experts in `einsum("bd,be,edf->bf", x, gate, w)`, once `gate` has met `x`."""
+    if reads.op is not Op.PRODUCT or reads.detail[0].summed:
+        return set()
+    sides = [i for i, x in enumerate(reads.operands) if paths.unarranged(x).op in _GATING]
+    if len(sides) != 1:
+        return set()
+    gate, shared = reads.operands[sides[0]], reads.detail[sides[0]].batch
+    piece = _through(Piece.whole(gate), reads, sides[0])
+    axes = piece and piece.by_axis(reads.shape)
+    summed = _on(axes, product.detail[product.operands.index(reads)].summed) if axes else ()
+    return {place for place, x in _places(summed) if x.axis not in (None, *shared)}
 
 
 def _through(piece: Piece, product: Node, side: int) -> Piece | None:
@@ -151,9 +176,13 @@ def _axes(factors: Factors) -> set[int | None]:
     return {factor.axis for factor in own(factors)}
 
 
-def _places(factors: Factors) -> Iterator[tuple[tuple[int, int], Factor]]:
-    """Yields each factor with its place and size, by which the two operands of a product pair."""
+def _places(factors: Factors) -> Iterator[tuple[Place, Factor]]:
     return (((size(factors[:i]), x.size), x) for i, x in enumerate(factors))
+
+
+def _not_summed(sides: Sides, places: Collection[Place]) -> Sides:
+    axes = {x.axis for place, x in _places(sides.inputs) if place in places}
+    return _without(sides, axes) if axes < _axes(sides.inputs) else sides
 
 
 def _without(sides: Sides, axes: Collection[int | None]) -> Sides:
