@@ -23,8 +23,8 @@ _COPIES = frozenset(
 _NAMES = {
     Op.CONSTANT: """
         iota empty axis_index platform_index rng_bit_generator rng_uniform random_bits random_clone
-        random_fold_in random_gamma random_seed random_split random_unwrap random_wrap random_poisson
-        threefry2x32
+        random_fold_in random_gamma random_seed random_split random_unwrap random_wrap
+        random_poisson threefry2x32
     """,
     Op.RESHAPE: "squeeze",
     Op.CONCATENATE: "concatenate",
@@ -173,7 +173,10 @@ class Primitives:
         """Records `x` with some of its entries replaced or added to."""
         graph = self._graph
         places = [graph.add(Op.DETACH, [index], index.shape) for index in indices]
-        if len(update.shape) == len(x.shape) and not any(map(self._is_data, indices)):
+        is_pooled = op is Op.ADD and len(indices[0].shape) > 1  # As in `segment_sum`.
+        if len(update.shape) == len(x.shape) and not (
+            is_pooled or any(map(self._is_data, indices))
+        ):
             return graph.add(op, [x, self.resize(update, x.shape)], x.shape)
         return graph.add(op, [x, graph.add(Op.OTHER, [update, *places], x.shape)], x.shape)
 

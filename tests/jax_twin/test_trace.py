@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import muon_jax
+from muon_jax.params import facts
 from tests.jax_twin import test_zoo
 from tests.jax_twin.tracing import assert_routes, assert_traced, muon, shaped, tokens
 from tests.jax_twin.zoo.common import TOKENS
@@ -176,6 +177,46 @@ def test_adapters_alone_are_routed_as_in_the_whole_model(nnx, head, rest_is):
 
     expected = {f"layers.0.lora.lora_{factor}": muon() for factor in "ab"}
     assert_traced(forward, adapters, *inputs, expected=expected)
+
+
+def test_a_plain_tree_of_frozen_weights_may_be_an_input():
+    def forward(adapters, frozen, batch):
+        x = batch["features"]["x"] + batch["features"]["y"][:, None]
+        for (a, b), layer in zip(adapters, frozen, strict=True):
+            x = jnp.tanh(x) @ (layer["w"] + a @ b) + layer["b"]
+        return x
+
+    adapters = [(shaped(8, 2), shaped(2, n)) for n in (8, 9)]
+    frozen = [{"w": shaped(8, n), "b": shaped(n)} for n in (8, 9)]
+    batch = {"features": {"x": X, "y": shaped(10)}}
+    assert_traced(forward, adapters, frozen, batch, expected={"0.0": muon(), "0.1": muon()})
+
+
+def test_an_nnx_models_statistics_are_no_inputs(nnx):
+    def make():
+        layers = (nnx.Linear(8, n, rngs=nnx.Rngs(0)) for n in (8, 3))
+        return nnx.Sequential(*(nnx.SpectralNorm(x, rngs=nnx.Rngs(0)) for x in layers))
+
+    expected = {"layers.0.layer_instance.kernel": muon()}
+    assert_traced(lambda model, x: model(x), nnx.eval_shape(make), X, expected=expected)
+
+
+def test_a_tuple_of_arrays_under_nested_maps_as_in_penzai():
+    def forward(arrays, x):
+        first, gain, last = arrays
+        linear = jnp.vectorize(functools.partial(jnp.tensordot, axes=1), signature="(o,i),(i)->(o)")
+        return linear(last, jnp.tanh(linear(first, x)) * gain.reshape(8))
+
+    arrays = shaped(8, 8), shaped(2, 4), shaped(8, 8)
+    assert_traced(forward, arrays, shaped(2, 5, 8), expected={"0": muon(1, 0)})
+
+
+def test_a_trace_leaves_alone_what_init_saw():
+    boxed = {"a": nn.Partitioned(shaped(4, 8, 8), ("layers", "embed", "mlp"))}
+    muon_jax.muon(0.1, rules={"a": muon_jax.Matrix(1, 2)}).init(boxed)
+    seen = dict(facts._AT_INIT)
+    muon_jax.trace(lambda p, x: x @ p["a"][0], nn.unbox(boxed), X)
+    assert seen == facts._AT_INIT
 
 
 def test_an_equinox_model_with_leaves_that_are_no_arrays():

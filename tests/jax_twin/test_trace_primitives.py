@@ -87,6 +87,7 @@ def unit(w):
         (2, 4),
         ADAMW,
     ),
+    resized_positions=(lambda w, x: x + jax.image.resize(w, (10, 8), "cubic"), (6, 8), ADAMW),
     positions=(lambda w, x: x + w[:10], (16, 8), ADAMW),
 )
 def test_products(layer, shape, rule):
@@ -193,6 +194,11 @@ CALLS = dict(
     composite=lax.composite(product, "test.product"),
     cond=lambda w, x: lax.cond(x.sum() > 0, product, lambda w, x: x, w, x),
     weight_from_cond=lambda w, x: product(lax.cond(x.sum() > 0, lambda: w, lambda: 2 * w), x),
+    weight_by_flag=lambda w, x: product(jnp.where(x.sum() > 0, w.round(), w), x),
+    mapped_cond=jax.vmap(lambda w, x: lax.cond(x[0] > 0, product, lambda w, x: x, w, x), (None, 0)),
+    root=lambda w, x: lax.custom_root(
+        lambda y: y - product(w, x), x, lambda f, y: y - f(y), lambda g, y: y
+    ),
     vmap=jax.vmap(product, (None, 0)),
     map=lambda w, x: lax.map(lambda x: product(w, x), x, batch_size=4),
     reference=lambda w, x: product(jax.new_ref(w)[...], x),
@@ -342,6 +348,13 @@ def test_weights_that_are_joined_for_one_product(fused):
 
     params = dict.fromkeys("abc", shaped(8, 8))
     assert_traced(forward, params, X, expected={"a": muon(0, 1), "b": muon(1, 0)})
+
+
+def test_a_numpy_matrix_after_the_head_is_no_layer():
+    def forward(p, x):
+        return dense(x, p["a"]) @ p["b"] @ np.fft.fft(np.eye(8)).real
+
+    assert_traced(forward, dict.fromkeys("ab", shaped(8, 8)), X, expected={"a": muon()})
 
 
 def test_what_an_opaque_call_takes_keeps_the_default():
