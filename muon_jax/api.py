@@ -71,6 +71,7 @@ def muon(
     offload_state: bool = DEFAULTS.offload_state,
     diagnostics: bool = DEFAULTS.diagnostics,
     adam_eps_root: Scheduled | None = DEFAULTS.adam_eps_root,
+    per_head: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Muon for the hidden matrices of a model, and AdamW for its other parameters.
 
@@ -144,6 +145,7 @@ def muon(
         offload_state: Whether the state lives in pinned host memory.
         diagnostics: Whether to measure each step, for `diagnostics`.
         adam_eps_root: What AdamW adds to its second moment under the root; None is 0.
+        per_head: Whether each head of the query, key and value projections is a matrix of its own.
 
     Returns:
         A transformation whose state is a `MuonState`.
@@ -164,7 +166,7 @@ def muon(
         rates[ADAMW] = scalars.rate("adam_learning_rate", adam_learning_rate)
     rate_factors, decay_factors = map(scalars.factors, (lr_scale, weight_decay_scale))
     router = Router.of(
-        from_tree(rules), no_decay, strict_rules, rate_factors, decay_factors, scan_axis
+        from_tree(rules), no_decay, strict_rules, rate_factors, decay_factors, scan_axis, per_head
     )
     shardings, schedules = Shardings(param_shardings, ensemble_axes), scalars.schedules(keywords)
     optimizer = Optimizer(options, router, shardings, rates, qk_clip, ns_kernel, schedules)
@@ -198,6 +200,7 @@ def scale_by_muon(
     dion_fraction: float | None = DEFAULTS.dion_fraction,
     wire_dtype: Any = DEFAULTS.wire_dtype,
     offload_state: bool = DEFAULTS.offload_state,
+    per_head: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The Muon half alone: `scale * orthogonalize(U)`, with no rate, sign or decay.
 
@@ -210,7 +213,7 @@ def scale_by_muon(
     keywords = dict(locals())
     options = scalars.options(**_shared(keywords))
     options.variants(ns_kernel)  # Raises if they do not combine.
-    router = Router.of(from_tree(rules), None, strict_rules, scan_axis=scan_axis)
+    router = Router.of(from_tree(rules), None, strict_rules, scan_axis=scan_axis, per_head=per_head)
     shardings, schedules = Shardings(param_shardings, ensemble_axes), scalars.schedules(keywords)
     optimizer = Optimizer(options, router, shardings, None, None, ns_kernel, schedules)
     return _transformation(optimizer, "scale_by_muon", keywords)

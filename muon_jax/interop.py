@@ -163,7 +163,8 @@ def _read_options(keywords: Any) -> tuple[Options, Router]:
     options = scalars.options(**{name: x for name, x in keywords.items() if name in OPTION_NAMES})
     rules, strict = from_tree(keywords.get("rules")), keywords.get("strict_rules", True)
     further = {name: keywords.get(name) for name in ("lr_scale", "weight_decay_scale", "scan_axis")}
-    return options, Router.of(rules, keywords.get("no_decay"), strict, **further)
+    per_head = keywords.get("per_head", False)
+    return options, Router.of(rules, keywords.get("no_decay"), strict, **further, per_head=per_head)
 
 
 def _slots(opt_state: Any) -> dict[str, state.Slots]:

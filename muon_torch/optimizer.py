@@ -111,6 +111,7 @@ class Muon(StoredOptimizer):
         offload_state: Whether the state lives in pinned host memory.
         diagnostics: Whether to measure each step, for `diagnostics`.
         adam_eps_root: What AdamW adds to its second moment under the root; None is 0.
+        per_head: Whether each head of the query, key and value projections is a matrix of its own.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
@@ -173,6 +174,7 @@ class Muon(StoredOptimizer):
         offload_state: bool = DEFAULTS.offload_state,
         diagnostics: bool = DEFAULTS.diagnostics,
         adam_eps_root: Scheduled | None = DEFAULTS.adam_eps_root,
+        per_head: bool = False,
     ) -> None:
         given = locals()
         defaults = options.plain({name: given[name] for name in ("lr", "adam_lr", *OPTION_NAMES)})
@@ -184,7 +186,9 @@ class Muon(StoredOptimizer):
         self.qk_clip, self._capturable = qk_clip, capturable
         self._kernel, self._bucket_bytes = ns_kernel, check_count("bucket_bytes", bucket_bytes)
         self._engine = Engine(*Replicas.of(params, process_group))
-        self._router = Router.of(rules, no_decay, strict_rules, lr_scale, weight_decay_scale)
+        self._router = Router.of(
+            rules, no_decay, strict_rules, lr_scale, weight_decay_scale, per_head=per_head
+        )
         self._routes: list[list[Route]] = []
         self._frozen: dict[torch.Tensor, Route] = {}
 

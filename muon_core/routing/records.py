@@ -32,6 +32,7 @@ class Facts:
         looked_up: Whether it came without a name, and its model was found.
         modules: For each step of its name, the class of the module that holds that step.
         order: Its position among the parameters of a torch model.
+        heads: For an attention projection, the sizes of its heads as `projections` gives them.
     """
 
     role: str | None = None
@@ -46,6 +47,7 @@ class Facts:
     looked_up: bool = False
     modules: tuple[str, ...] = ()
     order: int | None = None
+    heads: Shape | None = None
 
     @property
     def is_lookup(self) -> bool:
@@ -131,6 +133,7 @@ class Route:
         stacked: The axes that hold scanned layers, if the defaults found its matrices.
         layer: The kind of its layer, whatever the rule, or None if that is not recognised.
         layout: The axes of that layer's matrices, or None if they are not known.
+        per_head: Whether that keyword split its matrices.
     """
 
     param: Param
@@ -145,6 +148,7 @@ class Route:
     stacked: Shape | None = None
     layer: str | None = None
     layout: Matrix | None = None
+    per_head: bool = False
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Takes a pickle that has other fields than the class."""

@@ -9,7 +9,7 @@ from typing import Any
 from muon_core.errors import FLOAT_DTYPES, bad_value, check_array
 from muon_core.matrix import Matrix, View
 from muon_core.options import check_flag
-from muon_core.routing import evidence, factors, undecided
+from muon_core.routing import evidence, factors, per_head, undecided
 from muon_core.routing.globs import Globs
 from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Conclusion, Param, Route
 from muon_core.routing.rules import Rule, check_function, parse
@@ -37,6 +37,7 @@ class Router:
         decay_scale: The same for `weight_decay_scale`.
         scan_axis: The keyword of that name.
         outer: For a parameter group's router, the optimizer's, which comes after it.
+        per_head: The keyword of that name.
     """
 
     rules: tuple[tuple[str, Rule], ...] = ()
@@ -47,6 +48,7 @@ class Router:
     decay_scale: tuple[tuple[str, factors.Factor], ...] = ()
     scan_axis: int | None = None
     outer: "Router | None" = None
+    per_head: bool = False
 
     @classmethod
     def of(
@@ -57,6 +59,7 @@ class Router:
         lr_scale: Any = None,
         weight_decay_scale: Any = None,
         scan_axis: Any = None,
+        per_head: bool = False,
     ) -> "Router":
         """Validates the keywords as a user gave them."""
         function = rules if callable(rules) and not isinstance(rules, Mapping) else None
@@ -72,11 +75,12 @@ class Router:
             if isinstance(no_decay, Mapping) or not all(isinstance(glob, str) for glob in globs):
                 raise bad_value("no_decay", no_decay, "a list of globs, or None")
         check_flag("strict_rules", strict)
+        check_flag("per_head", per_head)
         if not (scan_axis is None or (type(scan_axis) is int and scan_axis >= 0)):
             raise bad_value("scan_axis", scan_axis, "the number of an axis, counted from 0")
         rates = factors.parse("lr_scale", lr_scale)
         decays = factors.parse("weight_decay_scale", weight_decay_scale)
-        return cls(parsed, globs, strict, function, rates, decays, scan_axis)
+        return cls(parsed, globs, strict, function, rates, decays, scan_axis, None, per_head)
 
     def check_globs(self, known: Collection[str]) -> None:
         """Raises if the rules are strict and a glob matches none of the `known` names."""
@@ -182,7 +186,7 @@ def route_groups(
         masked: The names of its parameters that cannot be seen.
 
     Raises:
-        ValueError: If the matrices of a parameter for Muon cannot be told.
+        ValueError: If the matrices of a parameter for Muon cannot be told, or its heads.
     """
     params = [*(param for _, group, _ in groups for param in group), *known]
     scan_axis = groups[0][0].scan_axis
@@ -194,7 +198,12 @@ def route_groups(
     routes = [route for group in routed for route in group]
     if any(map(undecided.is_undecided, routes)):
         raise undecided.error(routes, params, masked, scan_axis)
-    return routed
+    if not (routes and (first := groups[0][0]).per_head):
+        return routed
+    ruled = [(router, x) for router, some, _ in (*groups, (first, known, None)) for x in some]
+    told = {id(x): rule for own, x in ruled if isinstance(rule := own.rule_for(x)[0], Matrix)}
+    done = iter(per_head.apply(routes, params, masked, told, first.strict))
+    return [[next(done) for _ in group] for group in routed]
 
 
 def warning_for(routes: Collection[Route]) -> str | None:

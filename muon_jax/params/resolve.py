@@ -9,7 +9,7 @@ from muon_core.errors import check_array, state_misfit
 from muon_core.routing import FROZEN, Facts, Param, Route, Router
 from muon_core.routing.module_tree import leaf
 from muon_core.variants import NEURON_SLOTS
-from muon_jax.params import tree
+from muon_jax.params import head_sizes, tree
 from muon_jax.params.facts import Memory
 from muon_jax.params.layout import Layout
 from muon_jax.params.shardings import Shardings
@@ -60,6 +60,7 @@ def resolve_params(
         )
         for n, x in arrays.items()
     ]
+    params = head_sizes.added(model, params) if router.per_head else params
     found = router.route(params, use_muon, tree.masked(model))
     routes = dict(zip(arrays, found, strict=True))
 

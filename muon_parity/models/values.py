@@ -26,6 +26,7 @@ _LARGE = 1024  # Matrices with such a short side take nearly all of the time.
 _NOT_FOR_SAMPLES = (
     *("no_decay", "strict_rules", "scan_axis", "lr_scale", "weight_decay_scale", "qk_clip"),
     *("jax_rules", "torch_rules", "param_shardings", "ensemble_axes", "process_group"),
+    "per_head",
 )
 # The random bits go by an entry's place in its array, which differs between the twins.
 _RANDOM = ("stochastic_rounding", "adam_dtype")

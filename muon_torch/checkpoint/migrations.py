@@ -136,4 +136,4 @@ def _stock_layer_whole(route: Route, router: Router) -> Route:
 
 
 def _has_matrix(route: Route, router: Router) -> bool:
-    return isinstance(router.rule_for(route.param)[0], Matrix)
+    return route.per_head or isinstance(router.rule_for(route.param)[0], Matrix)

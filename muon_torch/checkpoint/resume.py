@@ -1,5 +1,6 @@
 """The `state_dict`: what is saved beside torch's own, and the checks before one is loaded."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -98,6 +99,10 @@ def resumed(
                 conflicts.setdefault(keyword, f"{keyword} gave {route.param.name!r} {value!r}")
             run.routes[-1].append(route)
             run.keys.append(entry.keys if entry else ())
+    pairs = zip(itertools.chain(*routed), itertools.chain(*run.routes), strict=True)
+    # A run that split any head had the keyword, and what it left whole goes on whole.
+    if (kept := [now.view == then.view for now, then in pairs if now.per_head]) and not any(kept):
+        conflicts["per_head"] = "per_head was off"
     if conflicts:
         raise ValueError(
             f"Nothing was loaded, because in the saved run {', and '.join(conflicts.values())}. "

@@ -43,7 +43,6 @@ class Projections(NamedTuple):
 
     clip: Attention | None  # The layer as QK-Clip describes it, if it can.
     parts: dict[str, Matrix]  # The split of each fused projection into its query, key and value.
-    heads: dict[str, Matrix]  # The split of each projection into single heads.
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -104,13 +103,12 @@ def read_projections(layer: nn.Module) -> Projections | None:
     for query, key, value in _SEPARATE:
         if {query, key, value} <= counts.keys() and counts[query] % counts[key] == 0:
             clip = Attention(counts[query], counts[key], query=query, key=key)
-            return Projections(clip, {}, {n: Matrix(split=counts[n]) for n in (query, key, value)})
+            return Projections(clip, {})
     name, interleaved = next((_FUSED[c] for c in class_names(layer) if c in _FUSED), ("", False))
     if name not in counts:
         return None
-    per_head = {n: Matrix(split=counts[n]) for n in (name, "q_attn") if n in counts}
     if "q_attn" in counts:  # GPT-2's cross-attention fuses only the key and the value.
-        return Projections(None, {name: Matrix(split=2)}, per_head)
+        return Projections(None, {name: Matrix(split=2)})
     heads = _first(layer, _HEADS) or _first(getattr(layer, "config", None), _HEADS)
     if heads is None:
         return None
@@ -118,7 +116,7 @@ def read_projections(layer: nn.Module) -> Projections | None:
     repeats = kv_heads if interleaved else 1
     sizes = tuple(count * head_dim // repeats for count in (heads, kv_heads, kv_heads))
     clip = Attention(heads, kv_heads, qkv=name, interleaved=interleaved)
-    return Projections(clip, {name: Matrix(split=sizes, interleave=repeats)}, per_head)
+    return Projections(clip, {name: Matrix(split=sizes, interleave=repeats)})
 
 
 def _latent(layer: nn.Module, widths: dict[str, int]) -> Projections | None:
@@ -136,9 +134,8 @@ def _latent(layer: nn.Module, widths: dict[str, int]) -> Projections | None:
     parts = {"kv_b_proj": Matrix(split=(content, value), interleave=heads)}
     if widths.get("kv_a_proj_with_mqa") == rank + rotary:
         parts["kv_a_proj_with_mqa"] = Matrix(split=(rank, rotary))
-    per_head = {query: Matrix(split=heads), "kv_b_proj": Matrix(split=(content, value) * heads)}
     clip = Attention(heads, query=query, key="kv_b_proj", rotary_dim=rotary)
-    return Projections(clip, parts, parts | per_head)
+    return Projections(clip, parts)
 
 
 def _first(owner: Any, attributes: tuple[str, ...]) -> int | None:

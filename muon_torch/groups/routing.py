@@ -13,7 +13,7 @@ from muon_core.errors import bad_value, check_array, unknown_option
 from muon_core.options import OPTION_NAMES, check_flag
 from muon_core.routing import FROZEN, MUON, Param, Route, Router, route_groups
 from muon_core.routing.records import AUTO
-from muon_torch.describe import facts, layers, owners
+from muon_torch.describe import facts, head_sizes, layers, owners
 from muon_torch.groups.options import NOT_FOR_GROUPS, UNGROUPED, Group
 from muon_torch.placement import megatron, sources, stand_ins
 from muon_torch.placement.source import UNKNOWN, Shard
@@ -84,13 +84,15 @@ def route(
     given, described, first = [*map(_checked, groups)], [], count
     shards: dict[torch.Tensor, Shard] = {}
     for group in given:
-        described.append(_describe(group, count, shards))
+        described.append(describe(group, count, shards))
         count += len(described[-1])
     # Only its layer tells what one of Megatron's parameters is.
     unread = [x for some in described for x in some if x not in shards and megatron.is_marked(x)]
     if look_up or unread or any(map(_needs_names, given, described, [router] * len(given))):
         described, others = _looked_up(described, unread, shards, is_first=not first)
         known = others or known
+    if router.per_head:
+        described = head_sizes.added([group["params"] for group in given], described)
 
     requests = []
     for group, params in zip(given, described, strict=True):
@@ -165,10 +167,10 @@ def _checked(group: Any) -> Group:
     return group
 
 
-def _describe(
+def describe(
     group: Group, first: int, shards: dict[torch.Tensor, Shard]
 ) -> dict[torch.Tensor, Param]:
-    """Also adds to `shards` what a module says of tensor parallelism."""
+    """Describes a group, and adds to `shards` what a module says of tensor parallelism."""
     source, known = group["params"], {}
     if "param_names" in group:
         source = zip(group["param_names"], source, strict=True)
@@ -205,7 +207,7 @@ def _looked_up(
     is_worth_it = len(bare) > 1 or any(x.ndim > 1 for x in bare)
     for model in owners.models(bare, is_first) if is_worth_it else ():
         if not found.keys() >= set(bare):
-            found = _describe({"params": model}, 0, shards) | found
+            found = describe({"params": model}, 0, shards) | found
     for x in unread:  # Its attributes alone may hide that it is cut.
         if x not in found and grid.size(group := megatron.tensor_group(vars(x))) > 1:
             shards[x] = Shard(group, UNKNOWN)
@@ -230,7 +232,7 @@ def _own_router(group: Group, shared: Router, params: Iterable[Param]) -> Router
     strict = group.get("strict_rules", shared.strict)
     own = Router.of(group.get("rules"), group.get("no_decay"), strict)
     own.check_globs(spellings(params))
-    return dataclasses.replace(own, outer=shared)
+    return dataclasses.replace(own, outer=shared, per_head=shared.per_head)
 
 
 def _with_unnamed_matrices(router: Router, params: Sequence[Param]) -> list[Param]:
@@ -247,7 +249,8 @@ def _with_unnamed_matrices(router: Router, params: Sequence[Param]) -> list[Para
                 "embeddings from hidden weights. Use Muon(model), or groups with use_muon=True and "
                 "use_muon=False."
             )
-        marked.append(dataclasses.replace(param, facts=_UNNAMED) if unnamed else param)
+        blank = dataclasses.replace(_UNNAMED, heads=param.facts.heads)
+        marked.append(dataclasses.replace(param, facts=blank) if unnamed else param)
     return marked
 
 

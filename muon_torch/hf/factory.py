@@ -68,7 +68,7 @@ class MuonFactory:
             "no_decay": _undecayed(stand_ins.unflattened(model)),
             "process_group": _replica_group(model, args),
         }
-        return Muon(model, **defaults | options)
+        return Muon(model, **defaults | options, per_head=per_head)
 
 
 def _deepspeed_config(args: TrainingArguments) -> dict[str, Any]:

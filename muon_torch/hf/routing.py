@@ -1,21 +1,21 @@
-"""What a Hugging Face model says of its parameters, written out as rules."""
+"""What Muon finds in a Hugging Face model, written out as rules."""
 
 import functools
 import glob
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from muon_core.routing import Router, Rules
+from muon_core.routing import ADAMW, MUON, Route, Router, Rules, evidence
+from muon_core.routing import per_head as by_head
+from muon_core.routing.records import AUTO
+from muon_core.routing.rules import Rule, spell
 from muon_torch import Matrix
-from muon_torch.describe import declared
-from muon_torch.describe.attention import attention_layers, read_projections
+from muon_torch.describe import declared, head_sizes
+from muon_torch.groups import routing
 from muon_torch.placement import stand_ins
-from muon_torch.private import clean_name
-
-Rule = str | Matrix
 
 
 def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
@@ -23,7 +23,7 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
 
     Fused projections are split into the matrices that they hold, and each expert is a matrix of
     its own. Embeddings, heads, routers and the adapters on them go to AdamW. `Muon` finds all that
-    by itself, so call this only for `per_head`, or to edit the rules.
+    by itself, and has `per_head` too, so call this only to edit the rules.
 
     Args:
         model: The model.
@@ -36,30 +36,32 @@ def rules(model: nn.Module, *, per_head: bool = False) -> dict[str, Rule]:
         ValueError: If `per_head` is set and no attention layer has a known layout.
     """
     model = stand_ins.unflattened(model)
-    found: dict[Tensor, Rule] = {}
-    for module in model.modules():
-        found.update({p: matrix or "adamw" for p, matrix in declared.experts(module)})
-        if isinstance(rates := getattr(module, "A_log", None), nn.Parameter):
-            found[rates] = "adamw"  # A state-space layer's decay rates, which only look like a map.
-    for projection, split in (*declared.gated_projections(model), *_attention(model, per_head)):
-        found.update(dict.fromkeys(declared.split_weights(projection), split))
-    for module, _ in declared.outer_layers(model):
-        found.update({p: "adamw" for p in module.parameters() if p.ndim > 1})
-    return {
-        glob.escape(clean_name(name)): found[parameter]
-        for name, parameter in model.named_parameters()
-        if parameter in found
-    }
+    routes = _routes(model)
+    rest = (x for x in routes.values() if x.rule == ADAMW and len(x.param.shape) > 1)
+    found: dict[str, Rule] = {_glob(x): ADAMW for x in rest} | _splits(model, routes)
+    if per_head:
+        known, unknown = _projections([*routes.values()])
+        if not known:
+            raise ValueError(by_head.problem(unknown, [x.param for x in routes.values()]))
+        found |= {_glob(x): _split_of(x) for x in known}
+    return found
 
 
 def with_splits(model: nn.Module, own: Rules | None, per_head: bool) -> Rules:
-    """Returns the user's rules, followed by the model's splits.
+    """Returns the user's rules, followed by the model's splits, but for those of `per_head`.
 
     As rules, the splits also hold for a checkpoint that does not record its own. A "muon"
     for one name, as from `saved_rules`, keeps its split.
     """
-    router = Router.of(own)
-    splits = {k: x for k, x in rules(model, per_head=per_head).items() if isinstance(x, Matrix)}
+    router, model = Router.of(own), stand_ins.unflattened(model)
+    routes = _routes(model)
+    splits = _splits(model, routes)
+    if per_head:
+        is_open = (x for x in routes.values() if router.rule_for(x.param)[0] in (None, MUON, AUTO))
+        known, unknown = _projections([*is_open])
+        for route in (*known, *unknown):
+            splits.pop(_glob(route), None)
+        splits |= {_glob(x): _split_of(x) for x in unknown if known}
     if router.function:
         return functools.partial(_own_or_split, router.function, splits)
     first = {x: splits.get(x, rule) if rule == "muon" else rule for x, rule in router.rules}
@@ -72,17 +74,36 @@ def _own_or_split(
     return own(name, shape) or splits.get(glob.escape(name))
 
 
-def _attention(model: nn.Module, per_head: bool) -> Iterator[tuple[nn.Module, Matrix]]:
-    """Yields the attention projections that are split, into parts or into heads."""
-    layouts = {layer: read_projections(layer) for layer in attention_layers(model).values()}
-    unknown = sorted({type(layer).__name__ for layer, layout in layouts.items() if not layout})
-    problem = f"per_head=True, but the heads of {', '.join(unknown) or type(model).__name__}"
-    remedy = "Give their projections rules of your own, such as Matrix(split=heads)."
-    if per_head and not any(layouts.values()):
-        raise ValueError(f"{problem} were not found. {remedy}")
-    if per_head and unknown:
-        warnings.warn(f"{problem} were not found and stay whole. {remedy}", stacklevel=3)
-    for layer, layout in layouts.items():
-        if layout is not None:
-            for name, split in (layout.heads if per_head else layout.parts).items():
-                yield layer.get_submodule(name), split
+def _routes(model: nn.Module) -> dict[Tensor, Route]:
+    """Returns the default routes, even if some of their matrices cannot be told."""
+    (params,) = head_sizes.added([model], [routing.describe({"params": model}, 0, {})])
+    pairs = zip(params.items(), evidence.read([*params.values()]), strict=True)
+    return {x: Router().decide(param, conclusion, None) for (x, param), conclusion in pairs}
+
+
+def _splits(model: nn.Module, routes: dict[Tensor, Route]) -> dict[str, Matrix]:
+    """Returns the matrices that the model declares."""
+    found = {x: matrix for module in model.modules() for x, matrix in declared.experts(module)}
+    for projection, split in (*declared.gated_projections(model), *declared.fused_attention(model)):
+        found |= dict.fromkeys(declared.split_weights(projection), split)
+    hidden = {p: x for p, x in routes.items() if not x.param.facts.role}
+    return {_glob(x): rule for p, x in hidden.items() if (rule := found.get(p))}
+
+
+def _projections(routes: Sequence[Route]) -> tuple[list[Route], list[Route]]:
+    """Returns those that are split by head, and the rest. Beside any of the first, it warns."""
+    params = [route.param for route in routes]
+    known, unknown = by_head.split(routes, params)
+    if known and unknown:
+        problem = by_head.problem(unknown, params)
+        warnings.warn(f"Some projections stay whole. {problem}", stacklevel=3)
+    return known, unknown
+
+
+def _split_of(route: Route) -> Matrix:
+    rule = spell(route.matrix_view)
+    return Matrix(split=rule.split, interleave=rule.interleave)
+
+
+def _glob(route: Route) -> str:
+    return glob.escape(route.param.name)

@@ -1,5 +1,6 @@
 """Every parameter of every architecture gets the rule and the matrices written out here."""
 
+import re
 from collections import Counter
 
 import peft
@@ -79,9 +80,10 @@ if hasattr(tf.models.vit.modeling_vit, "ViTIntermediate"):  # Older releases nam
 
 
 def assert_routing(model, expected, per_head=False):
-    """The rules written out, and those that `hf.optimizer` passes, must come to the same."""
-    for rules in hf.rules(model, per_head=per_head), with_splits(model, None, per_head):
-        assert_routes(model, explain(model, rules).routes, expected)
+    """The keyword, the rules written out, and what `hf.optimizer` passes must come to the same."""
+    assert_routes(model, explain(model, hf.rules(model, per_head=per_head)).routes, expected)
+    for rules in None, with_splits(model, None, per_head):
+        assert_routes(model, explain(model, rules, per_head=per_head).routes, expected)
 
 
 def assert_routes(model, routes, expected):
@@ -194,18 +196,49 @@ def test_a_part_is_updated_as_a_matrix_of_its_own(architecture, suffix, matrix):
     assert oracle.relative_error(matrix(weight - before), expected) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("architecture", "named"), [("resnet", "ResNetForImage"), ("codegen", "CodeGenAttention")]
-)
-def test_per_head_without_known_heads_raises(architecture, named):
-    with pytest.raises(ValueError, match=f"per_head=True.*{named}"):
-        hf.rules(tiny.build(architecture), per_head=True)
+@pytest.mark.parametrize("architecture", ["gpt_neox", "bloom", "falcon", "modernbert", "codegen"])
+def test_equal_heads_are_split_in_whatever_order_they_are_fused(architecture):
+    routes = explain(tiny.build(architecture), per_head=True).routes
+    fused = [x for name, x in routes.items() if re.search("(qkv|key_value).*weight", name)]
+    assert fused
+    for route in fused:
+        assert list(route.matrices) == [(route.shape[0] // 8, 8, 32)]
+
+
+def test_cross_attention_and_lora_by_head():
+    config = peft.LoraConfig(r=4, target_modules=["c_attn", "q_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(tiny.build("gpt2", add_cross_attention=True), config)
+    expected = {
+        "lora_A.default": [(4, 32)],
+        "attn.c_attn.lora_B.default": [(8, 4)] * 12,
+        "crossattention.c_attn.lora_B.default": [(8, 4)] * 8,
+        "q_attn.lora_B.default": [(8, 4)] * 4,
+    }
+    assert_routing(model, expected, per_head=True)
+
+
+def headless():
+    return torch.nn.ModuleDict({"qkv": torch.nn.Linear(8, 24), "proj": torch.nn.Linear(8, 8)})
+
+
+def test_per_head_without_known_heads_raises():
+    with pytest.raises(ValueError, match=r"per_head=True.*no query"):
+        hf.rules(tiny.build("resnet"), per_head=True)
+    model = headless()
+    with pytest.raises(ValueError, match=r"per_head=True.*'qkv.weight'"):
+        hf.rules(model, per_head=True)
+    with pytest.raises(ValueError, match=r"per_head=True.*'qkv.weight'"):
+        Muon(model, rules=with_splits(model, None, per_head=True), per_head=True)
 
 
 def test_per_head_warns_of_the_layers_it_leaves_whole():
-    model = torch.nn.ModuleList([tiny.build("llama"), tiny.build("codegen")])
-    with pytest.warns(UserWarning, match="CodeGenAttention.*stay whole"):
-        assert hf.rules(model, per_head=True)["0.model.layers.0.self_attn.q_proj.weight"].split == 4
+    model = torch.nn.ModuleList([tiny.build("llama"), headless()])
+    query = "0.model.layers.0.self_attn.q_proj.weight"
+    with pytest.warns(UserWarning, match="stay whole.*'1.qkv.weight'"):
+        assert hf.rules(model, per_head=True)[query].split == 4
+    with pytest.warns(UserWarning, match="stay whole.*'1.qkv.weight'"):
+        routes = explain(model, with_splits(model, None, per_head=True), per_head=True).routes
+    assert [routes[name].matrices[0][0] for name in (query, "1.qkv.weight")] == [4, 1]
 
 
 def test_dbrx_experts_are_matrices_of_their_own():
@@ -218,5 +251,5 @@ def test_dbrx_experts_are_matrices_of_their_own():
 
 def test_a_saved_muon_does_not_hide_a_split_by_head():
     model, name = tiny.build("llama"), "model.layers.0.self_attn.q_proj.weight"
-    routes = explain(model, with_splits(model, {name: "muon"}, per_head=True)).routes
+    routes = explain(model, with_splits(model, {name: "muon"}, True), per_head=True).routes
     assert routes[name].matrices[0][0] == model.config.num_attention_heads
