@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from muon_core.errors import bad_value
 from muon_core.options import check_count
 from muon_core.scalings import Scaling, scale
 
-Axes = int | Sequence[int]
+if TYPE_CHECKING:
+    Ints = int | Sequence[int]
+else:
+    Ints = Any  # Hydra turns a dataclass into a config by its annotations, and refuses that union.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,9 +42,9 @@ class Matrix:
         ... }
     """
 
-    inputs: Axes | None = None
-    outputs: Axes | None = None
-    split: int | Sequence[int] = 1
+    inputs: Ints | None = None
+    outputs: Ints | None = None
+    split: Ints = 1
     interleave: int = 1
 
     def __post_init__(self) -> None:

@@ -90,11 +90,19 @@ class QKClip:
     threshold: float = 100.0
 
     def __post_init__(self) -> None:
-        layers = self.layers
+        layers: Any = self.layers
+        if isinstance(layers, Mapping) and any(map(_is_spelt_out, layers.values())):
+            layers = {k: Attention(**x) if _is_spelt_out(x) else x for k, x in layers.items()}
+            object.__setattr__(self, "layers", layers)
         if not (isinstance(layers, Mapping) and all(type(a) is Attention for a in layers.values())):
             raise bad_value("layers", layers, "a dict from globs over module names to Attention")
         if not (isinstance(self.threshold, numbers.Real) and 0 < self.threshold < math.inf):
             raise bad_value("threshold", self.threshold, "a finite number above 0")
+
+
+def _is_spelt_out(layer: Any) -> bool:
+    """Knows an `Attention` that Hydra has turned into a dict of all its fields."""
+    return isinstance(layer, Mapping) and {*layer} == {*Attention.__dataclass_fields__}
 
 
 class Target(NamedTuple):
