@@ -8,7 +8,7 @@ import collections
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from muon_core.matrix import Matrix, sides
@@ -24,7 +24,7 @@ from muon_core.routing.records import (
     Param,
 )
 
-ATTENTION, FUSED, _NAMED = "attention", "gate and up", "named axes"
+ATTENTION, FUSED, PROJECTION, _NAMED = "attention", "gate and up", "projection", "named axes"
 WITH_HEADS = ATTENTION, _NAMED  # The layers whose third axis is no window.
 
 EXPERT_AXIS = re.compile(r"exp|(\w+_)?experts?")
@@ -33,13 +33,14 @@ _FUSED_AXIS = re.compile(r"num_activations|qkv|gate_up|fused|stack")
 
 # Projections that read from the residual stream, and those that write to it.
 QKV = re.compile(
-    r"(w_?)?(query|key|value|qkv|kv|[qkvr])(_[ab])?(_proj|_einsum|_w|_weight|_kernel)?"
+    r"_?(w_?)?(query|key|value|qkv|kv|[qkvr])(_[ab])?(_proj|_einsum|_w|_weight|_kernel)?"
 )
 ATTENTION_OUT = re.compile(r"(w_?)?(attention_|attn_)?(out|output|o|vec|post)(_proj|_einsum)?")
 _UP = re.compile(
     r"(.*_)?(up|gate|gating|in|input)(_.*)?|wi(_?\d)?|w1[23]?(_.*)?|(c_)?fc1?|mlp1(_weight)?"
 )
 _DOWN = re.compile(r"(.*_)?(down|out|output)(_.*)?|wo|fc2|c_proj|linear|mlp2(_weight)?")
+_PROJECTION = re.compile(r"proj|(.*_)?projection(_weight)?")
 _GATE_AND_UP = re.compile(r"(.*_)?(gate_?up|gate_and_up)(_.*)?|up_gate_proj")
 
 
@@ -109,161 +110,107 @@ class Layouts:
 
     def read(self, name: str) -> LayerLayout | None:
         """Returns the layout of one layer's parameter, or None if it cannot be told."""
-        param, shape = self._params[name], self._model.shapes[name]
-        if len(shape) < 2:
-            return None
-        if len(shape) == 2:
-            if self._follows_a_norm(name):
-                return LayerLayout(IN_OUT, "projection")
-            matrix, kind = usual(param), {"kernel": "dense", "weight": "linear"}.get(leaf(name))
-            kind = (
-                kind
-                if param.inputs_first or param.facts.stacked is None or param.facts.path
-                else None
-            )
-            # One of torch's fused weights, read as (in, out), has its parts along the inputs.
-            is_turned = matrix == IN_OUT and fused.is_stock(name) and leaf(name) != "kernel"
-            return LayerLayout(matrix, kind, None if is_turned else self.split(name))
-        readers = self._by_axis_names, self._convolution, self._attention, self._experts
-        return next(filter(None, (read(name) for read in (*readers, self._by_bias))), None)
+        if (rank := len(self._model.shapes[name])) < 3:
+            return self._matrix(name) if rank == 2 else None
+        found = None if "conv" in names.words(name).layer else self._projection(name)
+        return found or self._by_bias(name) or self._convolution(name)
 
     def split(self, name: str) -> Matrix | None:
-        """Halves a layer that holds a gate and an up projection side by side, or its LoRA B.
-
-        Its name says so, or hints at it and it has twice the size of the down projection. Stock
-        attention and recurrent layers are divided into their projections and gates.
-        """
-        if parts := fused.split(name, self._model):
-            return parts
-        shape = self._model.shapes[name]
+        """Divides a stock fused layer, or halves a gate and an up projection, or their LoRA B."""
+        shape, facts = self._model.shapes[name], self._params[name].facts
         outer, word, _ = names.words(names.without_adapter(name))
         word = outer[-1] if outer and word == "lora_b" else word
-        if self._params[name].facts.layer in (CONVOLUTION, TRANSPOSED):
+        if len(shape) > 3 or facts.layer in (CONVOLUTION, TRANSPOSED):
             return None
-        if len(shape) > 3 or (len(shape) == 3 and 2 in map(len, self._downs(name))):
-            return None  # They have an axis of their own.
         is_up = _UP.fullmatch(word) if len(shape) == 3 else word in ("w12", "w13")
         downs = self._downs(name) if is_up else []
+        if any(len(down) < len(shape) for down in downs):
+            return None  # They have an axis of their own.
         is_twice = any(math.prod(shape) == 2 * math.prod(down) for down in downs)
         is_fused = is_twice or _GATE_AND_UP.fullmatch(word)
-        return Matrix(split=2) if is_fused else None
+        return Matrix(split=2) if is_fused else fused.split(name, self._model)
 
-    def _downs(self, name: str) -> list[Shape]:
-        """Lists the shapes of the down projections beside a weight."""
-        others = (x for other, x in self._layers(holder_of(name)).items() if other != name)
-        return [shape for word, shape in others if _DOWN.fullmatch(word) or word in ("w2", "w3")]
+    def _matrix(self, name: str) -> LayerLayout:
+        """Gives two axes their framework's order, unless a weight in torch shows the other."""
+        param, shape = self._params[name], self._model.shapes[name]
+        matrix, (_, word, is_weight) = usual(param), names.words(name)
+        if matrix == OUT_IN and param.facts.stacked is not None and shape[0] != shape[1]:
+            if _PROJECTION.fullmatch(leaf(name)) and self._width(parent(name)) == shape[0]:
+                return LayerLayout(IN_OUT, PROJECTION)  # CLIP's, which is used as `norm(x) @ W`.
+            width, own_bias = self._nearest_width(name), re.sub("^[wW](eight)?", "b", leaf(name))
+            if self._model.beside(name, own_bias, f"bias{own_bias[1:]}") == shape[1:] or (
+                not is_weight and width == min(shape) and _vote(word, shape, width)
+            ):
+                return LayerLayout(IN_OUT, "dense", self.split(name))
+        is_linear = leaf(name) == "weight" and param.facts.stacked is None  # Torch has types.
+        kind = "dense" if leaf(name) == "kernel" else "linear" if is_linear else None
+        # One of torch's fused weights, read as (in, out), has its parts along the inputs.
+        is_turned = matrix == IN_OUT and fused.is_stock(name) and leaf(name) != "kernel"
+        return LayerLayout(matrix, kind, None if is_turned else self.split(name))
 
-    def _follows_a_norm(self, name: str) -> bool:
-        """Finds the bare projection of CLIP and its like, which is used as `norm(x) @ W`."""
-        param, (rows, columns) = self._params[name], self._model.shapes[name]
-        is_named = re.fullmatch(r"proj|(.*_)?projection(_weight)?", leaf(name))
-        is_open = not (param.inputs_first or param.facts.layer) and rows != columns
-        return bool(is_named) and is_open and self._width(parent(name)) == rows
-
-    def _inputs_first(self, name: str) -> bool:
-        return self._params[name].inputs_first and leaf(name) != "weight"
-
-    def _by_axis_names(self, name: str) -> LayerLayout | None:
-        """Reads Flax's logical axis names: one side of a projection is the model's width."""
+    def _projection(self, name: str) -> LayerLayout | None:
+        """Reads a weight that has the model's width on one side."""
         labels = enumerate(self._params[name].facts.axes)
-        axes = [label for axis, label in labels if axis not in (self._stacked[name] or ())]
+        axes = [x or "" for axis, x in labels if axis not in (self._stacked[name] or ())]
+        if any(map(EXPERT_AXIS.fullmatch, axes)):
+            return self._experts(name, is_expert=True)
         shape = self._model.shapes[name]
-        if len(axes) != len(shape) or not any(_WIDTH_AXIS.fullmatch(x or "") for x in axes):
-            return None
-        experts = [i for i, x in enumerate(axes) if EXPERT_AXIS.fullmatch(x or "")]
-        joined = [i for i, x in enumerate(axes) if _FUSED_AXIS.fullmatch(x or "") and shape[i] < 4]
-        first, *rest = sides = [i for i in range(len(shape)) if i not in experts + joined] or [0]
-        if not rest or not all(axes[i] for i in sides):
-            return None
-        if experts:
-            return self._experts(name, declared=True)
-        if _WIDTH_AXIS.fullmatch(axes[first] or "") and leaf(name) == "kernel":
-            return LayerLayout(Matrix(first, tuple(rest)), _NAMED)
-        if _WIDTH_AXIS.fullmatch(axes[rest[-1]] or "") and leaf(name) == "kernel":
-            return LayerLayout(Matrix(tuple(sides[:-1]), rest[-1]), _NAMED)
-        return None
-
-    def _convolution(self, name: str) -> LayerLayout | None:
-        shape, (_, word, is_weight) = self._model.shapes[name], names.words(name)
-        bias = self._model.beside(name, "bias", "b")
-        window = shape[:-2] if self._inputs_first(name) else shape[2:]
-        is_single = bias or self._stacked[name] is not None or len(window) == 2 > len({*window})
-        if not (is_weight and "conv" in word.lower() and is_single):
-            return None
-        last, is_transposed = len(shape) - 1, re.search("transpose|deconv|upconv", word)
-        if not self._inputs_first(name):
-            fits = not is_transposed and (bias or shape)[0] == shape[0]
-            return LayerLayout(Matrix(tuple(range(1, last + 1)), 0), CONVOLUTION) if fits else None
-        if bias in (None, shape[-1:]) and not (is_transposed and shape[-2] == shape[-1]):
-            return LayerLayout(Matrix(tuple(range(last)), last), CONVOLUTION)
-        if is_transposed and bias == shape[-2:-1]:  # As Haiku and Keras store it.
-            return LayerLayout(Matrix((*range(last - 1), last), last - 1), CONVOLUTION)
-        return None
+        kept = [i for i, x in enumerate(axes) if shape[i] > 3 or not _FUSED_AXIS.fullmatch(x)]
+        if leaf(name) == "kernel" and all(axes) and len(kept) > 1:
+            if _WIDTH_AXIS.fullmatch(axes[kept[0]]):
+                return LayerLayout(Matrix(kept[0], kept[1:]), _NAMED)
+            if _WIDTH_AXIS.fullmatch(axes[kept[-1]]):
+                return LayerLayout(Matrix(kept[:-1], kept[-1]), _NAMED)
+        return self._attention(name) or self._experts(name, self._is_expert(name))
 
     def _attention(self, name: str) -> LayerLayout | None:
         """Reads a projection that keeps its heads on an axis of their own."""
         shape, word = self._model.shapes[name], names.words(name).layer
-        layers = self._layers(holder_of(name))
-        out = next((s for w, s in layers.values() if ATTENTION_OUT.fullmatch(w)), None)
-        reading = [s for w, s in layers.values() if QKV.fullmatch(w)]
+        layers = self._layers(holder_of(name)).values()
+        out = next((s for w, s in layers if ATTENTION_OUT.fullmatch(w)), None)
+        reading = [s for w, s in layers if QKV.fullmatch(w)]
         is_out = ATTENTION_OUT.fullmatch(word)
-        if not (is_out or QKV.fullmatch(word)) or not (out and reading) or len(out) > 3:
+        is_single = self._stacked[name] is not None
+        if not ((is_out or QKV.fullmatch(word)) and out and reading) or len(out) > 3 + is_single:
             return None
-        axes, is_single = list(range(len(shape))), self._stacked[name] is not None
-        if leaf(name) == "kernel":  # Flax's DenseGeneral and Keras's EinsumDense: inputs first.
-            has_heads = len(out) == 2 or any(len(s) > 2 and s[-2] == out[0] for s in reading)
-            is_clear = is_single or len({*out, *shape}) > 1
-            if not (has_heads and is_clear and any(s[0] == out[-1] for s in reading)):
-                return None
-            width = axes[-1] if is_out else 0
-        elif word.endswith("einsum"):  # Gemma: (heads, width, dim), and (heads, dim, width).
-            width = axes[-1] if is_out else axes[-2]
-            if shape[width] != out[-1]:
-                return None
+        # The width, and then the heads that the output reads: only a stack of cubes looks the same.
+        is_dense = any(s[0] == out[-1] and out[-3:-2] in ((), s[-2:-1]) for s in reading)
+        axes = list(range(len(shape)))
+        if is_dense and leaf(name) in ("kernel", "w") and (is_single or len({*out, *shape}) > 1):
+            fitting = axes
+        elif len(out) < 4 and leaf(name) != "kernel" and (is_single or "einsum" in word):
+            size = out[-1] if "einsum" in word else self._nearest_width(name)
+            fitting = [axis for axis in axes if shape[axis] == size]
         else:
-            fitting = [axis for axis in axes if shape[axis] == self._nearest_width(name)]
-            if len(fitting) != 1 or not is_single:
-                return None
-            (width,) = fitting
-        axes.remove(width)
-        if len(axes) == 3 and shape[axes[0]] == (3 if "qkv" in word else 2 * ("kv" in word)):
-            del axes[0]  # A matrix for each of the fused projections.
-        if len(axes) != 2:
             return None
-        heads = tuple(axes)
-        return LayerLayout(Matrix(heads, width) if is_out else Matrix(width, heads), ATTENTION)
+        if not fitting or (len(fitting) > 1 and not self._inputs_first(name)):
+            return None
+        axes.remove(width := fitting[-1 if is_out else 0])
+        if len(axes) == 3 and "kv" in word and shape[axes[0]] == 2 + ("qkv" in word):
+            del axes[0]  # A matrix for each of the fused projections.
+        matrix = Matrix(axes, width) if is_out else Matrix(width, axes)
+        return LayerLayout(matrix, ATTENTION) if len(axes) < max(len(out), 3) else None
 
-    def _experts(self, name: str, declared: bool = False) -> LayerLayout | None:
+    def _experts(self, name: str, is_expert: bool) -> LayerLayout | None:
         """Reads stacked experts, and a gate and an up projection that are stacked like two."""
         shape, word = self._model.shapes[name], names.words(name).layer
-        is_expert = declared or self._is_expert(name)
-        downs = self._downs(name)
         axes = list(range(is_expert, len(shape)))
-        is_stacked_pair = len(axes) == 3 and any(len(s) == len(shape) - 1 for s in downs)
-        if is_stacked_pair and _UP.fullmatch(word):
-            axes.remove(next((axis for axis in axes if shape[axis] == 2), axes[0]))
-            if math.prod(shape[is_expert:]) != 2 * math.prod(shape[axis] for axis in axes):
-                return None
-        elif not is_expert:
-            return None
+        pair = [axis for axis in axes if shape[axis] == 2 and _UP.fullmatch(word)]
+        if len(axes) == 3 and pair and len(shape) - 1 in map(len, self._downs(name)):
+            axes.remove(pair[0])
         if len(axes) != 2 or (inputs_first := self._orientation(name, axes)) is None:
             return None
-        matrix = Matrix(*axes) if inputs_first else Matrix(*axes[::-1])
-
-        if not self.split(name):
-            return LayerLayout(matrix, EXPERTS if is_expert else FUSED)
-        if self._model.beside(name, f"{leaf(name).removesuffix('_weight')}_bias"):
+        split, own_bias = self.split(name), f"{leaf(name).removesuffix('_weight')}_bias"
+        if split and self._model.beside(name, own_bias):
             return None  # So does GPT-OSS look, whose gate and up are interleaved.
-        return LayerLayout(matrix, EXPERTS, Matrix(split=2))
+        matrix = Matrix(*axes) if inputs_first else Matrix(*axes[::-1])
+        return LayerLayout(matrix, EXPERTS if is_expert else FUSED, split)
 
     def _is_expert(self, name: str) -> bool:
         """Says whether the first axis counts experts: names say so, or a router's outputs do."""
         count, holder = self._model.shapes[name][0], holder_of(name)
-        for module in holder, parent(holder):
-            for word, shape in self._layers(module).values():
-                is_router = word in ("gate", "w_gate") or names.role_of_word(word) == names.ROUTER
-                if is_router and len(shape) == 2 and count in shape:
-                    return True
+        if any(count in shape for x in (holder, parent(holder)) for _, shape in self._routers(x)):
+            return True
         outer, word, _ = names.words(name)
         # An unseen stack of layers around shared experts, or around one expert, looks the same.
         is_clear = self._stacked[name] is not None or not re.search(r"shared|expert\w*\W?\d", name)
@@ -271,42 +218,58 @@ class Layouts:
 
     def _orientation(self, name: str, axes: list[int]) -> bool | None:
         """Says whether the inputs come before the outputs, from which side has the width."""
-        is_haikus = leaf(name) == "w" and self._inputs_first(name) and "einsum" not in name
-        if leaf(name) == "kernel" or is_haikus:
+        is_usual = self._inputs_first(name) and "einsum" not in name
+        if is_usual and leaf(name) in ("kernel", "w"):
             return True
-        width = self._nearest_width(name)
-
-        def vote(word: str, sides: Shape) -> bool | None:
-            if sides[0] == sides[1] or width not in sides:
-                return None
-            if _UP.fullmatch(word) or _DOWN.fullmatch(word):
-                return (sides[0] == width) == bool(_UP.fullmatch(word))
-            return None
-
-        shape = self._model.shapes[name]
-        own = vote(names.words(name).layer, tuple(shape[axis] for axis in axes))
-        layers = self._layers(holder_of(name)).values()
-        votes = {vote(word, s[-2:]) for word, s in layers if len(s) > 2} - {None}
-        if own is not None or len(votes) == 1:
-            return votes.pop() if own is None else own
-        if self._inputs_first(name) and "einsum" not in name:
-            return True
-        is_square = shape[axes[0]] == shape[axes[1]] and not self.split(name)
-        return self._inputs_first(name) if is_square else None
+        width, own = self._nearest_width(name), tuple(self._model.shapes[name][i] for i in axes)
+        beside = (x for x in self._layers(holder_of(name)).values() if len(x[1]) > 2)
+        votes = {_vote(names.words(name).layer, own, width)} - {None}
+        votes = votes or {_vote(word, shape[-2:], width) for word, shape in beside} - {None}
+        if len(votes) == 1:
+            return votes.pop()
+        is_square = own[0] == own[1] and not self.split(name)
+        return self._inputs_first(name) if is_usual or is_square else None
 
     def _by_bias(self, name: str) -> LayerLayout | None:
-        """Takes the last axes of a kernel for outputs if its bias has just those."""
-        shape, bias = self._model.shapes[name], self._model.beside(name, "bias", "b")
-        if leaf(name) == "kernel" and bias == shape[-2:-1] and shape[-1] not in (1, shape[-2]):
-            last = len(shape) - 1  # Only a transposed convolution has its inputs last.
-            return LayerLayout(Matrix((*range(last - 1), last), last - 1), CONVOLUTION)
-        if not (bias and leaf(name) in ("kernel", "w") and shape[-len(bias) :] == bias):
+        """Reads a bias of several axes: those of the outputs, or in torch those of an ensemble."""
+        shape, bias = self._model.shapes[name], self._model.beside(name, "bias", "b") or ()
+        cut, axes = len(shape) - len(bias), range(len(shape))
+        if len(bias) < 2 or not names.words(name).is_weight:
             return None
-        if len(bias) >= len(shape) or (len(bias) > 1 and bias[0] in (shape[0], bias[1])):
-            return None  # A stack of layers has such a bias too.
-        cut = len(shape) - len(bias)
-        matrix = Matrix(tuple(range(cut)), tuple(range(cut, len(shape))))
-        return LayerLayout(matrix, CONVOLUTION if len(bias) == 1 else "dense")
+        if self._inputs_first(name):  # A stack of layers may have such a bias too.
+            is_clear = cut > 0 and shape[cut:] == bias and bias[0] not in (shape[0], bias[1])
+            return LayerLayout(Matrix(axes[:cut], axes[cut:]), "dense") if is_clear else None
+        if len(shape) > 3 or self._stacked[name] != ():
+            return None
+        fitting = {(shape[0], shape[2]): Matrix(1, 2), shape[:2]: Matrix(2, 1)}
+        matrix = Matrix(1, 2) if bias == (shape[0], 1, shape[2]) else fitting.get(bias)
+        return LayerLayout(matrix, "ensemble") if matrix else None
+
+    def _convolution(self, name: str) -> LayerLayout | None:
+        """Needs a kernel's bias, or two of: the name, a square window, and proof of no stack."""
+        shape, (_, word, is_weight) = self._model.shapes[name], names.words(name)
+        facts, axes = self._params[name].facts, [*range(len(shape))]
+        bias, first = self._model.beside(name, "bias", "b") or (), self._inputs_first(name)
+        is_transposed = re.search("transpose|deconv|upconv", word)
+        # Graph layers have that name too, and their three axes are a stack.
+        is_named = "conv" in word and not (facts.modules and len(shape) == 3)
+        is_square = len(shape) == 4 and len({*(shape[:2] if first else shape[2:])}) == 1
+        signs = is_named + is_square + (self._stacked[name] is not None or bool(bias))
+        if not is_weight or (signs < 2 and not (first and bias)):
+            return None
+        if not first:
+            fits = is_named and not is_transposed and (bias or shape)[0] == shape[0]
+            return LayerLayout(Matrix(axes[1:], 0), CONVOLUTION) if fits else None
+        # Haiku and Keras keep the inputs of a transposed convolution last.
+        is_turned = is_transposed and (leaf(name) == "w" or facts.path)
+        if bias == shape[-1:] or not (bias or is_turned or names.words(name).in_attention):
+            return LayerLayout(Matrix(axes[:-1], axes[-1]), CONVOLUTION)
+        if (bias == shape[-2:-1] and (is_transposed or shape[-1] > 1)) or (is_turned and not bias):
+            return LayerLayout(Matrix((*axes[:-2], axes[-1]), axes[-2]), CONVOLUTION)
+        return None
+
+    def _inputs_first(self, name: str) -> bool:
+        return usual(self._params[name]) == IN_OUT
 
     def _layers_in(self, module: str) -> dict[str, tuple[str, Shape]]:
         """Returns the word and shape of the weights that a module or its own layers hold."""
@@ -319,14 +282,24 @@ class Layouts:
                     found[name] = word, shape
         return found
 
+    def _downs(self, name: str) -> list[Shape]:
+        others = (x for other, x in self._layers(holder_of(name)).items() if other != name)
+        return [shape for word, shape in others if _DOWN.fullmatch(word) or word in ("w2", "w3")]
+
+    def _routers(self, module: str) -> Iterator[tuple[str, Shape]]:
+        for name, (word, shape) in self._layers(module).items():
+            is_router = word in ("gate", "w_gate") or names.role_of_word(word) == names.ROUTER
+            if is_router and len(shape) == 2:
+                yield name, shape
+
     def _nearest_width(self, name: str) -> int | None:
         return next(filter(None, map(self._width, ancestors(name))), None)
 
     def _width_in(self, module: str) -> int | None:
         """Returns the width of the residual stream, as a module's router or norms show it."""
         model = self._model
-        for name, (word, shape) in self._layers(module).items():
-            if len(shape) == 2 and (word == "gate" or names.role_of_word(word) == names.ROUTER):
+        for name, shape in self._routers(module):
+            if names.words(name).layer != "w_gate":
                 return shape[0 if self._inputs_first(name) else 1]
         gains = collections.Counter(
             model.shapes[name][0]
@@ -336,6 +309,15 @@ class Layouts:
             if len(model.shapes.get(name, ())) == 1 and names.role(name, model) == names.GAIN
         )
         return max(gains, key=gains.__getitem__, default=None)
+
+
+def _vote(word: str, shape: Shape, width: int | None) -> bool | None:
+    """Says whether the inputs come first, if the name says which side has the model's width."""
+    if shape[0] == shape[1] or width not in shape:
+        return None
+    if _UP.fullmatch(word) or _DOWN.fullmatch(word):
+        return (shape[0] == width) == bool(_UP.fullmatch(word))
+    return None
 
 
 def holder_of(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The error for parameters whose matrices cannot be told, with the likeliest rules for them."""
+"""The error for parameters whose matrices cannot be told, with the ways to tell them."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -23,31 +23,27 @@ def error(
     open_ = [i for i, route in enumerate(routes) if is_undecided(route)]
     axis, conclusions = _likeliest_scan(params, open_, masked) if scan_axis is None else (None, [])
     wanted: dict[str, Rule] = {}
-    for i, route in enumerate(routes):
-        conclusion = conclusions[i] if conclusions else Conclusion()
-        if is_undecided(route):
-            wanted[route.param.name] = _suggestion(route.param, conclusion)
-        elif route.automatic and route.rule == MUON and conclusion.stacked and not route.stacked:
-            # It is in the same stack, and only looked like something else.
-            wanted[route.param.name] = _suggestion(route.param, conclusion)
+    for route, found in zip(routes, conclusions or [Conclusion()] * len(routes), strict=False):
+        # What is in the same stack may only have looked like something else.
+        is_missed = route.automatic and route.rule == MUON and found.stacked and not route.stacked
+        if is_undecided(route) or is_missed:
+            wanted[route.param.name] = _suggestion(route.param, found)
 
     shapes = {param.name: param.shape for param in params}
-    found = rules.condense(wanted, [name for param in params for name in param.spellings])
-    entries = [f"{glob!r}: {rule!r}," for glob, (rule, _) in found.items()]
-    if len(entries) <= _MOST_LINES:
-        comments = (_comment(shapes[name], rule) for rule, name in found.values())
-        lines = [f"{entry}  # {comment}" for entry, comment in zip(entries, comments, strict=True)]
-    else:
-        width = -(-len(entries) // _MOST_LINES)
-        lines = [" ".join(entries[i : i + width]) for i in range(0, len(entries), width)]
+    offered = rules.condense(wanted, [name for param in params for name in param.spellings])
+    lines = [f"{x!r}: {rule!r},{_comment(shapes[n], rule)}" for x, (rule, n) in offered.items()]
+    if len(lines) > _MOST_LINES:
+        lines = [" ".join(f"{glob!r}: {rule!r}," for glob, (rule, _) in offered.items())]
 
-    first = routes[open_[0]].param.name
+    is_jax = any(param.inputs_first or param.facts.stacked is None for param in params)
+    trace = "muon_jax.trace(function, params" if is_jax else "muon_torch.trace(model"
     more = f" and {len(open_) - 1} more" if len(open_) > 1 else ""
     scan = "" if axis is None else f"If axis {axis} holds scanned layers, pass scan_axis={axis}. "
     return ValueError(
-        f"Muon cannot tell which axes of {first!r}{more} are matrices. {scan}These rules give the "
-        "likeliest reading. Check it, correct any axes, give 'adamw' to what is no matrix, and put "
-        "them before any rules of your own:\n\nrules = {\n    " + "\n    ".join(lines) + "\n}"
+        f"Muon cannot tell which axes of {routes[open_[0]].param.name!r}{more} are matrices. Pass "
+        f"rules={trace}, *inputs), which reads them from a forward pass. {scan}Or start from this "
+        "guess: correct any axes, give 'adamw' to what is no matrix, and put it before any rules "
+        "of your own.\n\nrules = {\n    " + "\n    ".join(lines) + "\n}"
     )
 
 
@@ -60,7 +56,8 @@ def _likeliest_scan(
         conclusions = evidence.read(params, masked, axis)
         explained = [i for i in open_ if conclusions[i].stacked and conclusions[i].layout]
         depths = {params[i].shape[axis] for i in explained}
-        if (score := (len(explained), -sum(depths))) > best[0] and len(explained) > 1:
+        is_shared = sum(bool(found.stacked) for found in conclusions) > 1
+        if (score := (len(explained), -sum(depths))) > best[0] and is_shared:
             best = score, axis, conclusions
     return best[1:]
 
@@ -68,29 +65,21 @@ def _likeliest_scan(
 def _suggestion(param: Param, conclusion: Conclusion) -> Rule:
     if conclusion.role and conclusion.stacked:
         return ADAMW
-    if conclusion.layout:
+    if layout := conclusion.layout:
         split = conclusion.split or Matrix()
-        return dataclasses.replace(
-            conclusion.layout, split=split.split, interleave=split.interleave
-        )
-    last, word = len(param.shape) - 1, names.words(param.name).layer
-    window = param.shape[:-2] if param.inputs_first else param.shape[2:]
-    is_square = len(window) > 1 and len(set(window)) == 1 and window[0] in (3, 5, 7)
-    if is_square or "conv" in word:
-        is_scanned = param.inputs_first and last == 4 and "3d" not in word
-        axes = tuple(range(is_scanned, last + 1))
-        return Matrix(axes[:-1], last) if param.inputs_first else Matrix(axes[1:], 0)
+        return dataclasses.replace(split, inputs=layout.inputs, outputs=layout.outputs)
+    axes, word = range(len(param.shape)), names.words(param.name).layer
     if not param.inputs_first:
-        return Matrix(last, last - 1)
-    is_widest_first = last == 2 and param.shape[0] > max(param.shape[1:])  # Few stacks are.
-    if layouts.QKV.fullmatch(word) or is_widest_first:
-        return Matrix(last - 2, (last - 1, last))
-    has_heads = layouts.ATTENTION_OUT.fullmatch(word)
-    return Matrix((last - 2, last - 1) if has_heads else last - 1, last)
+        return Matrix(axes[1:], 0) if "conv" in word else Matrix(axes[-1], axes[-2])
+    if "conv" in word:
+        return Matrix(axes[len(axes) == 5 and "3d" not in word : -1], axes[-1])
+    if layouts.QKV.fullmatch(word) or param.shape[-3] > max(param.shape[-2:]):  # Few stacks are.
+        return Matrix(axes[-3], axes[-2:])
+    return Matrix(axes[-3:-1] if layouts.ATTENTION_OUT.fullmatch(word) else axes[-2], axes[-1])
 
 
 def _comment(shape: tuple[int, ...], rule: Rule) -> str:
     if not isinstance(rule, Matrix):
-        return f"{shape} is no matrix"
+        return f"  # {shape} is no matrix"
     count, rows, columns = View.of("", shape, rule).matrices[0]
-    return f"{shape} is {count} of {rows} outputs x {columns} inputs"
+    return f"  # {shape} is {count} of {rows} outputs x {columns} inputs"

@@ -1,9 +1,10 @@
-"""Gathers what a tree's nodes say of its arrays: Equinox's and Haliax's layers, and axis names.
+"""Gathers what a tree's nodes say of its arrays: its layers' types, labels and axis names.
 
 Classes are known by name, so that none of those libraries is imported.
 """
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -66,7 +67,8 @@ def gather(model: Any) -> dict[str, Facts]:
     for name, facts in marks.items():
         if isinstance(facts, Facts):
             # The array of a NamedArray has one more word in its name.
-            found[name] = dataclasses.replace(facts, path=parent(name)) if facts.axes else facts
+            path = facts.path or (parent(name) if facts.axes else None)
+            found[name] = dataclasses.replace(facts, path=path)
     for name, modules in _modules(model):
         facts = found.get(name, Facts())
         found[name] = dataclasses.replace(facts, modules=modules[: -1 if facts.path else None])
@@ -98,13 +100,24 @@ def _is_known(node: Any) -> bool:
     layers = {"Linear", "Conv", "ConvTranspose", "LSTMCell", "GRUCell", "Embedding"}
     layers |= {"LayerNorm", "RMSNorm", "GroupNorm", "MoELinear", "Stacked", "NamedArray"}
     kinds = tree.kinds(node, "equinox.nn") | tree.kinds(node, "haliax")
-    return bool(kinds & layers) or tree.is_keras(node) or tree.is_sparse(node)
+    return bool(kinds & layers) or _is_penzai(node) or tree.is_keras(node) or tree.is_sparse(node)
+
+
+def _is_penzai(node: Any) -> bool:
+    return "ParameterValue" in tree.kinds(node, "penzai")
 
 
 def _mark(node: Any, stacks: tuple[str, ...] = ()) -> Any:
     """Puts facts in place of a node's arrays. `stacks` names the axes that Haliax scans it on."""
     if tree.is_keras(node):
         return Facts(path=node.path, stacked=())
+    if _is_penzai(node):  # Its trees are tuples. The weights of a layer have their inputs first.
+        label = str(node.label)
+        path = re.sub(
+            r"(?<!scale)\.weights$", ".kernel", re.sub(r"/(Linear|AddBias)\.", ".", label)
+        )
+        facts = Facts(path=path, axes=tuple(getattr(node.value, "named_axes", ())))
+        return jax.tree.map(lambda _: facts, node)
     if "Stacked" in tree.kinds(node, "haliax"):
         inner = (*stacks, node.Block.name)
         return jax.tree.map(

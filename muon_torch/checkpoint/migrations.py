@@ -14,10 +14,21 @@ from typing import Any
 
 from muon_core.matrix import Matrix, View
 from muon_core.migrations import has_plain_rules
-from muon_core.routing import ADAMW, IN_OUT, MUON, OUT_IN, Facts, Route, Router, fused, globs
+from muon_core.routing import (
+    ADAMW,
+    IN_OUT,
+    MUON,
+    OUT_IN,
+    Facts,
+    Route,
+    Router,
+    fused,
+    globs,
+    layouts,
+)
 from muon_core.routing.records import CONVOLUTION, TRANSPOSED
 from muon_torch.checkpoint import record
-from muon_torch.describe.facts import MEGATRON
+from muon_torch.describe.facts import EXPERT_ADAPTER, MEGATRON
 from muon_torch.groups.keys import HalfName
 from muon_torch.groups.options import Group
 from muon_torch.groups.rates import SharedRate
@@ -45,7 +56,7 @@ def records(
     saved: Sequence[Group], routes: Sequence[Sequence[Route]], router: Router
 ) -> list[record.Record]:
     """Returns the record that each group of version 1 or 2 would have had in this program."""
-    routes = [[_stock_layer_whole(route, router) for route in routed] for routed in routes]
+    routes = [[_without_later_defaults(route, router) for route in routed] for routed in routes]
     every = [route for routed in routes for route in routed]
     is_marked = any(isinstance(x.get(record.KEY), float) for x in saved)
     by_layers_alone = _had_rules(every, router) or not (is_marked or _was_refused(every, router))
@@ -128,9 +139,10 @@ def _first_layout(route: Route) -> Matrix | None:
     return Matrix((1, *window), 0) if route.layer == CONVOLUTION else None
 
 
-def _stock_layer_whole(route: Route, router: Router) -> Route:
-    """Neither version split torch's own attention and recurrent layers."""
-    if not fused.is_stock(route.param.name):
+def _without_later_defaults(route: Route, router: Router) -> Route:
+    """Neither version split stock layers or experts' adapters, or turned a weight by its sizes."""
+    is_turned = route.layout == IN_OUT and route.layer not in (layouts.PROJECTION, "Conv1D")
+    if not (is_turned or route.layer == EXPERT_ADAPTER or fused.is_stock(route.param.name)):
         return route
     return dataclasses.replace(route, view=_by_its_layer(route, router).view)
 

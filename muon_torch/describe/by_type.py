@@ -61,8 +61,13 @@ def _convolution(layer: Any, shape: Shape) -> Facts | None:
         return layouts.convolution(matrix, groups, shape[0], transposed=True)
     channels = shape[1] * groups
     has_window = hasattr(layer, "kernel_size") or shape[-2:] not in _sizes(layer, both=True)
-    if issubclass(class_of(layer), _CONVOLUTIONS) or (
-        has_window and (shape[0], channels) in _sizes(layer) and hasattr(layer, "in_channels")
+    # Only a window is that small and square, but a transposed one has its inputs first.
+    kind, is_square = class_of(layer), len(shape) == 4 and shape[2] == shape[3] < 8
+    is_plain = is_square and not re.search("(?i)transpos|deconv|up", kind.__name__)
+    if (
+        issubclass(kind, _CONVOLUTIONS)
+        or is_plain
+        or (has_window and (shape[0], channels) in _sizes(layer) and hasattr(layer, "in_channels"))
     ):
         return layouts.convolution(Matrix((1, *window), 0), groups, channels)
     return None

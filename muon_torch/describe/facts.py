@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from muon_core.matrix import Matrix
-from muon_core.routing import Facts, globs, names
+from muon_core.routing import IN_OUT, Facts, globs, names
 from muon_core.routing.records import EXPERTS
 from muon_torch import private
 from muon_torch.describe import by_type, declared, layers
@@ -18,7 +18,7 @@ Found = Iterator[tuple[Tensor, dict[str, Any]]]
 
 # Torch has no scanned layers.
 NO_FACTS = Facts(stacked=())
-MEGATRON = "Megatron's linear layer"
+MEGATRON, EXPERT_ADAPTER = "Megatron's linear layer", "adapter of experts"
 
 
 def gather(model: nn.Module) -> dict[Tensor, Facts]:
@@ -40,10 +40,10 @@ def gather(model: nn.Module) -> dict[Tensor, Facts]:
                 found[tensor], role=facts.role, layout=layout, layer=None
             )
     settled = {x for x, facts in found.items() if facts.is_lookup or facts.role in names.UNDECAYED}
-    for source in _by_experts, _by_projections, _by_declaration, _by_megatron:
+    for source in _by_experts, _by_expert_adapters, _by_projections, _by_declaration, _by_megatron:
         for tensor, fields in source(model):
             if tensor in found:
-                kept = {"role": found[tensor].role} if tensor in settled else {}
+                kept: dict[str, Any] = {"role": found[tensor].role} if tensor in settled else {}
                 found[tensor] = dataclasses.replace(found[tensor], **fields | kept)
     return found
 
@@ -57,6 +57,20 @@ def _by_experts(model: nn.Module) -> Found:
             layout = None if matrix.inputs is None else Matrix(matrix.inputs, matrix.outputs)
             split = Matrix(split=matrix.split, interleave=matrix.interleave)
             yield tensor, {"layer": EXPERTS, "layout": layout, "split": split}
+
+
+def _by_expert_adapters(model: nn.Module) -> Found:
+    """PEFT puts the experts' A one above another, and alternates the columns of their B.
+
+    Only outputs can be split, so each B is read as its transpose.
+    """
+    for module in model.modules():
+        if hasattr(module, "lora_A") and (count := getattr(module, "num_experts", 1)) > 1:
+            adapters: Any = module
+            for a, b in zip(adapters.lora_A.values(), adapters.lora_B.values(), strict=True):
+                columns = Matrix(split=count, interleave=a.out_features // count)
+                yield a.weight, {"layer": EXPERT_ADAPTER, "split": Matrix(split=count)}
+                yield b.weight, {"layer": EXPERT_ADAPTER, "split": columns, "layout": IN_OUT}
 
 
 def _by_projections(model: nn.Module) -> Found:

@@ -40,10 +40,10 @@ def llama():
 
 @specimen(
     labels={
-        "2.*": Matrix(1, (2, 3)),
-        "5.*": Matrix((1, 2), 3),
-        "[34789].*": Matrix(1, 2),
-        "[016].*": "adamw",
+        "*query.kernel": Matrix(1, (2, 3)),
+        "*output.kernel": Matrix((1, 2), 3),
+        "*.kernel": Matrix(1, 2),
+        "*": "adamw",
     }
 )
 def stacked_gemma():
@@ -66,7 +66,7 @@ def neox():
     return unbound(lambda: gpt_neox.build_gpt_neox_transformer(config, KEY), TEXT)
 
 
-@specimen(labels={"4.*": "adamw", "0.*": Either("muon"), "*": "muon"})
+@specimen(labels={"*_2.kernel": "adamw", "*_0.kernel": Either("muon"), "*": "muon"})
 def mlp():
     inputs = pz.nx.wrap(jnp.zeros((2, 784)), "batch", "features")
     return unbound(lambda: simple_mlp.MLP.from_config(KEY, [784, 256, 256, 10]), inputs)

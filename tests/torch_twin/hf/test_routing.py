@@ -253,3 +253,26 @@ def test_a_saved_muon_does_not_hide_a_split_by_head():
     model, name = tiny.build("llama"), "model.layers.0.self_attn.q_proj.weight"
     routes = explain(model, with_splits(model, {name: "muon"}, True), per_head=True).routes
     assert routes[name].matrices[0][0] == model.config.num_attention_heads
+
+
+@pytest.mark.parametrize("rules", [lambda model: None, hf.rules], ids=["defaults", "hf.rules"])
+def test_lora_on_stacked_experts_is_a_matrix_for_each_expert(rules):
+    sizes = {"hidden_size": 32, "intermediate_size": 24, "num_local_experts": 4, "vocab_size": 50}
+    heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(tf.MixtralForCausalLM(tf.MixtralConfig(**sizes, **heads)), config)
+    layer = model.base_model.model.model.layers[0].mlp.experts
+    a, b = layer.lora_A.default.weight, layer.lora_B.default.weight
+    with torch.no_grad():
+        a.normal_(), b.normal_()
+    # Only one expert has a gradient, so PEFT itself shows which entries are that expert's.
+    delta = layer.get_delta_weight("default")
+    (delta[1] * torch.randn_like(delta[1])).sum().backward()
+    masks = [x.grad != 0 for x in (a, b)]
+    before = [x.detach().clone() for x in (a, b)]
+    a.grad, b.grad = torch.randn_like(a), torch.randn_like(b)
+    Muon(model, lr=0.1, weight_decay=0, rules=rules(model)).step()
+    for x, start, mask, shape in zip((a, b), before, masks, [(2, -1), (-1, 2)], strict=True):
+        reference = oracle.Oracle({"w": start[mask].view(shape)}, learning_rate=0.1, weight_decay=0)
+        expected = reference.step({"w": x.grad[mask].view(shape)})["w"]
+        assert oracle.relative_error((x.detach() - start)[mask].view(shape), expected) < 1e-4
