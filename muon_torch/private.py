@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,9 @@ StridedShard = _StridedShard
 DispatchMode = TorchDispatchMode
 FakeMode = FakeTensorMode
 FAKE_LOG = logging.getLogger(FakeTensor.__module__)
+HigherOrderOperator = torch._ops.HigherOrderOperator
 leaves = _pytree.tree_leaves
+map_leaves = _pytree.tree_map
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 without_dispatch_modes = _disable_current_modes
 _TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)  # It slows each view.
@@ -79,6 +82,29 @@ def tensor_stores(module: nn.Module) -> tuple[Any, Any]:
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """Returns the hooks that run before a module's forward pass, and after it."""
     return module._forward_pre_hooks, module._forward_hooks
+
+
+@contextlib.contextmanager
+def around_functions(around: Callable[..., Any]) -> Iterator[None]:
+    """Has this thread call each custom autograd function as `around(apply, *arguments)`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    thread = threading.get_ident()
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        own = super(base, cls).apply  # type: ignore[arg-type]
+        is_watched = threading.get_ident() == thread
+        return around(own, *args, **kwargs) if is_watched else own(*args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def pin(module: nn.Module) -> None:
+    """Makes `module.to` do nothing. It cannot convert a fake tensor that is being watched."""
+    vars(module)["_apply"] = lambda *_, **__: module
 
 
 def bind(

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from muon_core.matrix import Matrix
-from muon_core.tracing import members, pieces
-from muon_core.tracing.graph import Graph, Node
-from muon_core.tracing.places import UNSEEN, Places
+from muon_core.tracing import members, paths, pieces
+from muon_core.tracing.graph import Graph, Node, Op
+from muon_core.tracing.places import DETACHED, UNSEEN, Places
 from muon_core.tracing.weights import DEPTHWISE, ENTRY_BY_ENTRY, GATHERED, UNREADABLE, Weights
 
 CONTRACTED, SIDE_OF_ONE, ONE_AXIS = "contracted", "a side of 1", "both sides lie in one axis"
@@ -19,7 +19,7 @@ class Decision(NamedTuple):
     Attributes:
         matrix: Its matrices, if it gets Muon. Otherwise it gets AdamW.
         reason: Why, in words.
-        reads_input: Whether its layer reads the model's input, with no parameter before it.
+        reads_input: Whether its layer reads the model's input, with no layer or table before it.
     """
 
     matrix: Matrix | None
@@ -57,13 +57,22 @@ def _decide(
         return Decision(None, SIDE_OF_ONE if layers else min(uses, key=DEPTHWISE.__ne__))
 
     # A product with a constant may only measure the weight, as a power iteration does.
-    products = [node for node in products if node in weights.data] or products
+    products = [node for node in products if _meets_data(node, weights)] or products
     reads = (weights.layers[node].reads for node in products)
-    reads_input = any(x in weights.data and x not in weights.learned for x in reads)
-    if all(node in roles for node in products):
-        seen = (roles[node] for node in products if roles[node] != UNSEEN)
-        return next((Decision(None, role, reads_input) for role in seen), None)
+    reads_input = any(x in weights.data and x not in weights.hidden for x in reads)
+    found = dict.fromkeys(map(roles.get, products))
+    if None not in found:
+        if role := next((x for x in found if x not in (UNSEEN, DETACHED)), None):
+            return Decision(None, role, reads_input)
+        if DETACHED not in found:
+            return None
     # An axis that any use indexes holds separate matrices.
     finest = max(products, key=lambda node: pieces.size(sides[node].batch))
     matrix = sides[finest].matrix(source.shape)
     return Decision(matrix, CONTRACTED if matrix else ONE_AXIS, reads_input)
+
+
+def _meets_data(product: Node, weights: Weights) -> bool:
+    """Says whether a product reads the inputs, or is added to them as a first state's is."""
+    sums = (x for x in paths.reached(product, paths.REARRANGING | {Op.ADD}) if x.op is Op.ADD)
+    return product in weights.data or not weights.data.isdisjoint(sums)

@@ -1,24 +1,46 @@
-"""Reads a product of two weights: the factors of one matrix, or a table and its projection."""
+"""Tells what the operands of a product are: factors of one matrix, tokens, or keys and values."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from muon_core.tracing import paths
 from muon_core.tracing.graph import Node, Op
+from muon_core.tracing.pieces import Piece
+
+Held = Mapping[Node, Sequence[Piece]]
 
 _UNMIXED = frozenset(Op) - paths.PRODUCTS - {Op.MIX, Op.UNKNOWN}
+_SCALED = paths.REARRANGING | {Op.MULTIPLY}
 
 
-def are_factors(product: Node, data: Collection[Node]) -> bool:
+def are_factors(product: Node, data: Collection[Node], held: Held) -> bool:
     """Says whether the result serves as a weight, as LoRA's does and a projected query does not."""
 
     def passes(node: Node, user: Node) -> bool:
         is_picked = user.op is Op.GATHER and len(user.detail) > 1
         return is_picked or (user not in data and user.op in paths.LINEAR | {Op.PRODUCT})
 
-    meetings = [(x, user) for x, user in paths.steps(product, passes) if user in data]
-    meetings = [(x, user) for x, user in meetings if not passes(x, user)]
-    return bool(meetings) and all(_is_weight_in(x, user) for x, user in meetings)
+    if _has_bias(product) or any(_is_repeated(product, side, held) for side in (0, 1)):
+        return False
+    ranks = [max(piece.rank for piece in held[x]) for x in product.operands]
+    if sorted(ranks) == [1, 2] and math.prod(product.shape) in product.shape:
+        return False  # One token, projected.
+    steps = list(paths.steps(product, passes))
+    meetings = [(x, user) for x, user in steps if user in data and not passes(x, user)]
+    # Rows that are looked up in `table @ w` are those of the table, projected. An adapter is added.
+    sums = (user for _, user in steps if user.op is Op.ADD and user not in data)
+    is_added = any(all(map(held.get, total.operands)) for total in sums)
+    return bool(meetings) and all(
+        is_added if is_lookup(x, user) else _is_weight_in(x, user) for x, user in meetings
+    )
+
+
+def is_lookup(table: Node, user: Node) -> bool:
+    """Says whether a user takes rows of a table: by their indices, or with one-hot rows."""
+    if user.op is not Op.PRODUCT:
+        return user.op is Op.GATHER
+    rows = paths.unarranged(user.operands[user.operands[0] is table])
+    return rows.op is Op.ONE_HOT
 
 
 def is_attention(product: Node) -> bool:
@@ -26,34 +48,97 @@ def is_attention(product: Node) -> bool:
     after = _UNMIXED - {Op.ADD, Op.RECTIFY, Op.CHOICE}
     softmaxes = (x for x in paths.reached(product, _UNMIXED - {Op.EXP}) if x.op is Op.EXP)
     return any(
-        user.op is Op.PRODUCT and not any(map(_is_parameter, user.operands))
+        user.op is Op.PRODUCT and not any(map(_is_stored, user.operands))
         for softmax in softmaxes
         if math.prod(softmax.shape) <= 2 * math.prod(product.shape)
         for user in paths.reached(softmax, after)
     )
 
 
-def matrix_side(product: Node, data: Collection[Node]) -> int:
+def is_in_attention(product: Node) -> bool:
+    """Says whether a product is either of the two that make up attention."""
+    sources = [_unscaled(x).op for x in product.operands]
+    return (Op.EXP in sources and Op.SIGMOID not in sources) or is_attention(product)
+
+
+def extends_attention(layer: Node, reads: Node, layers: Collection[Node]) -> bool:
+    """Says whether a weight holds further keys or values, as a table of relative positions does.
+
+    It then meets the same queries or probabilities as the real ones, and the results are added.
+    """
+    if layer.op is not Op.PRODUCT:
+        return False
+    source = _unscaled(reads)
+    while source.op is Op.ADD and all(map(_is_stored, source.operands[1:])):
+        source = _unscaled(source.operands[0])
+
+    def passes(_: Node, user: Node) -> bool:
+        is_biased = user.op is Op.ADD and all(map(_is_stored, user.operands[1:]))
+        return is_biased or user.op in _SCALED
+
+    beside = [
+        x
+        for _, x in paths.steps(source, passes)
+        if x.op is Op.PRODUCT and x not in layers and (source.op is Op.EXP or is_attention(x))
+    ]
+    return any(_first_sums(layer) & _first_sums(x) for x in beside)
+
+
+def matrix_side(product: Node, data: Collection[Node], held: Held) -> int:
     """Says which operand projects the other. Without evidence it is the second, as in `x @ w`."""
-    first, second = (_evidence(product, side, data) for side in (0, 1))
+    first, second = (_evidence(product, side, data, held) for side in (0, 1))
     return 0 if first > second else 1
+
+
+def is_kernel(node: Node) -> bool:
+    """Says whether a convolution takes a value for its kernel."""
+    steps = paths.steps(node, lambda _, user: user.op in _SCALED)
+    return any(user.op is Op.CONVOLUTION and x is user.operands[1] for x, user in steps)
 
 
 def _is_weight_in(node: Node, user: Node) -> bool:
     if user.op is Op.PRODUCT:
-        return not is_attention(user)
-    if user.op is Op.CONVOLUTION:
-        return node is user.operands[1]
-    return user.op is Op.GATHER
+        return not is_in_attention(user)
+    return user.op is Op.CONVOLUTION and node is user.operands[1]
 
 
-def _evidence(product: Node, side: int, data: Collection[Node]) -> tuple[bool, bool, bool]:
-    """A matrix was not picked by the inputs, is added to nothing, and is used as it is stored."""
+def _evidence(product: Node, side: int, data: Collection[Node], held: Held) -> tuple[bool, ...]:
+    """A matrix has two sides, is not picked, repeated or added, and is used as stored."""
     operand = product.operands[side]
     source = paths.unarranged(operand)
-    is_added = any(x.op is Op.ADD for x in paths.reached(source, paths.REARRANGING))
-    return operand not in data, not is_added, source.op is Op.PARAMETER
+    return (
+        any(piece.rank > 1 for piece in held[operand]),
+        operand not in data,
+        not _is_repeated(product, side, held),
+        all(x.op is not Op.ADD for x in paths.reached(source, paths.REARRANGING)),
+        source.op is Op.PARAMETER,
+    )
 
 
-def _is_parameter(node: Node) -> bool:
-    return paths.unarranged(node).op is Op.PARAMETER
+def _is_repeated(product: Node, side: int, held: Held) -> bool:
+    """Says whether an operand has the same rows for each example, as learned tokens do."""
+    x, (summed, batch) = product.operands[side], product.detail[side]
+    axes = max(held[x], key=lambda piece: piece.size).by_axis(x.shape)
+    free = (found for axis, found in enumerate(axes or ()) if axis not in summed + batch)
+    return any(factor.axis is None for found in free for factor in found)
+
+
+def _has_bias(product: Node) -> bool:
+    sums = (x for x in paths.reached(product, paths.REARRANGING) if x.op is Op.ADD)
+    terms = (paths.unarranged(x) for total in sums for x in total.operands)
+    return any(x.op is Op.PARAMETER and len(x.shape) == 1 for x in terms)
+
+
+def _first_sums(node: Node) -> set[Node]:
+    """Returns the sums that a value enters before any other function of it is taken."""
+    return {x for x in paths.reached(node, paths.LINEAR | {Op.GATHER}) if x.op is Op.ADD}
+
+
+def _unscaled(node: Node) -> Node:
+    while node.op in _SCALED:
+        node = max(node.operands, key=lambda x: math.prod(x.shape))
+    return node
+
+
+def _is_stored(node: Node) -> bool:
+    return paths.unarranged(node).op in (Op.PARAMETER, Op.CONSTANT)

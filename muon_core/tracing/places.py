@@ -1,39 +1,31 @@
 """Finds the heads and the routers among the layers, from where their results go."""
 
-import functools
 import math
-import operator
 from collections.abc import Collection, Iterator
 
 from muon_core.tracing import operands, paths
+from muon_core.tracing.flow import Flow
 from muon_core.tracing.graph import Graph, Node, Op
 from muon_core.tracing.weights import Weights
 
-HEAD, ROUTER, EMBEDDING, UNSEEN = "head", "router", "adapter on an embedding", "unseen"
+HEAD, ROUTER, EMBEDDING = "head", "router", "adapter on an embedding"
+POSITIONS = "table of keys or values"
+# These two say nothing against another use of the same weight.
+UNSEEN, DETACHED = "unseen", "read without a gradient"
+
 _JOINS = (Op.ADD, Op.MULTIPLY, Op.OTHER)
+_COORDINATES = 4  # A box, a flow or a colour has no more channels, and a hidden state no fewer.
 
 
 class Places:
-    """Says of each layer whether it is hidden. Sets of layers are the bits of an integer."""
+    """Says of each layer whether it is hidden."""
 
     def __init__(self, graph: Graph, weights: Weights, outputs: Collection[Node]) -> None:
         self._weights, self._layers, self._outputs = weights, weights.layers, set(outputs)
-        self._bits = {node: 1 << i for i, node in enumerate(self._layers)}
-        self._before: dict[Node, int] = {}  # The layers that a value comes from.
-        self._roots: dict[Node, Node] = {}  # The last value that it is a function of alone.
-        for node in graph.nodes:
-            self._before[node] = _union(map(self._before.get, node.operands)) | self._bit(node)
-            roots = {self._roots[x] for x in self._activations(node)}
-            self._roots[node] = roots.pop() if len(roots) == 1 and not self._is_new(node) else node
-        self._readers: dict[Node, int] = {}  # The next layers that its gradient comes from.
-        self._feeds_choice: set[Node] = set()
-        for node in reversed(graph.nodes):
-            users = [user for user in node.users if paths.has_gradient(node, user)]
-            self._readers[node] = _union(self._bit(x) or self._readers[x] for x in users)
-            plain = [user for user in node.users if user not in self._layers]
-            if any(self._is_choice(x) or x in self._feeds_choice for x in plain):
-                self._feeds_choice.add(node)
-        self._hidden_sizes = {x[1:3] for node, x in self._layers.items() if self._readers[node]}
+        self._flow = flow = Flow(graph, weights, outputs)
+        hidden = [x for node, x in self._layers.items() if flow.readers[node] & ~flow.scorers]
+        self._hidden_sizes = {x.fan_out for x in hidden}
+        self._hidden_sizes |= {x.fan_in for x in hidden if x.reads in weights.hidden}
 
     def roles(self) -> dict[Node, str]:
         """Returns the role of each layer that is not hidden."""
@@ -41,60 +33,102 @@ class Places:
         return found | dict(self._adapters(found))
 
     def _role(self, node: Node) -> str | None:
-        if node in self._feeds_choice and self._is_router(node):
+        flow = self._flow
+        if operands.extends_attention(node, self._layers[node].reads, self._layers):
+            return POSITIONS
+        choices = self._choices(node) if node in flow.feeds_choice else []
+        if any(self._selects(node, choice) for choice in choices):
             return ROUTER
-        if self._readers[node]:
+        # Graph attention scores the very outputs that it averages.
+        if flow.readers[node] & ~flow.scorers or (flow.readers[node] and self._is_wide(node)):
             return None
-        if any(self._hides(node, *step) for step in paths.steps(node, paths.has_gradient)):
+        if any(self._hides(node, *step) for step in paths.steps(node, flow.passes)):
             return None
-        after = {user for _, user in paths.steps(node, lambda _, user: user not in self._layers)}
-        if node in self._feeds_choice or self._outputs & {node, *(after - self._layers.keys())}:
+        after = {user for _, user in paths.steps(node, lambda _, user: not flow.bit(user))}
+        later = set(filter(flow.bit, after))
+        if choices or self._outputs & {node, *(after - later)}:
             return HEAD
-        # Later layers may read it without a gradient. Or its result was dropped, or went unseen.
-        return None if after & self._layers.keys() else UNSEEN
+        return None if flow.readers[node] else DETACHED if later else UNSEEN
 
-    def _is_router(self, layer: Node) -> bool:
-        """Says whether a choice is made among the layer's own outputs."""
+    def _choices(self, layer: Node) -> list[Node]:
+        """Returns the choices that are made among the layer's own outputs."""
         width = self._layers[layer].fan_out
 
         def passes(node: Node, user: Node) -> bool:
             if user.op in (Op.SUM, Op.REDUCE):
-                return width in user.shape and user not in self._layers
+                lost = [node.shape[axis] for axis in user.detail]
+                return width in user.shape and width not in lost and user not in self._layers
             is_mixed = user.op in (*paths.PRODUCTS, Op.MIX, Op.RECTIFY, Op.UNKNOWN)
             return not (is_mixed or self._joins_stream(layer, node, user))
 
-        return any(self._is_choice(user) for _, user in paths.steps(layer, passes))
+        return [user for _, user in paths.steps(layer, passes) if self._flow.is_choice(user)]
+
+    def _selects(self, layer: Node, choice: Node) -> bool:
+        """Says whether a choice picks or weighs something else, as k-max pooling does not."""
+        flow, weights = self._flow, self._weights
+        for node, user in paths.steps(choice, lambda _, user: user not in self._layers):
+            if user.op is Op.ONE_HOT or (user.op is Op.GATHER and weights.held[user.operands[0]]):
+                return True
+            if user.op in (Op.MULTIPLY, Op.PRODUCT, Op.GATHER, Op.UNKNOWN):
+                others = (x for x in flow.activations(user) if x is not node)
+                if any(x in weights.learned and flow.roots[x] is not layer for x in others):
+                    return True
+                if user.op is Op.GATHER and node is not user.operands[0]:
+                    return flow.roots[user.operands[0]] is not layer
+        return False
 
     def _hides(self, layer: Node, node: Node, user: Node) -> bool:
         """Says whether a step after the last layer shows that it is still part of a backbone."""
+        weights, flow = self._weights, self._flow
+        if flow.bit(user):
+            return False
         if user.op is Op.MIX or self._joins_stream(layer, node, user) or self._is_gate(user):
             return True
-        data, learned = self._weights.data, self._weights.learned
-        others = [x for x in user.operands if x in learned and x is not node]
-        if node not in data and not data.isdisjoint(others):
+        others = [x for x in user.operands if x in weights.learned and x is not node]
+        if node not in weights.data and not weights.data.isdisjoint(others):
             return True  # It computes a filter or a bias from constants.
-        if user.op in paths.PRODUCTS:
-            return not data.issuperset(others) or _is_in_attention(user)
-        # A narrow head may be rectified or scaled too.
-        _, fan_in, fan_out, _ = self._layers[layer]
-        gains = filter(self._weights.is_weight, user.operands if user.op is Op.MULTIPLY else ())
-        if user.op is Op.RECTIFY or any(math.prod(x.shape) >= fan_out for x in gains):
-            return fan_out >= fan_in or any(fan_out in sizes for sizes in self._hidden_sizes)
-        return False
+        if user.op in (Op.PRODUCT, Op.MULTIPLY) and any(map(flow.is_looked_up, others)):
+            return True  # Those rows are the head.
+        if user.op is Op.CONVOLUTION and not weights.data.issuperset(others):
+            return self._is_wide(layer)  # It is depthwise, and a head may end with one.
+        if user.op is Op.PRODUCT and user.detail[0].summed and user not in self._layers:
+            is_weight = not weights.data.issuperset(others)
+            is_rectified = any(x.op is Op.RECTIFY for x in paths.reached(user, paths.LINEAR))
+            attends = others and not flow.readers[layer] and operands.is_in_attention(user)
+            return is_weight or is_rectified or bool(attends)
+        if user.op is Op.RECTIFY:
+            return self._layers[layer].fan_out in self._hidden_sizes
+        return user.op is Op.MULTIPLY and self._is_norm(layer, node, user) and self._is_wide(layer)
+
+    def _is_wide(self, node: Node) -> bool:
+        layer = self._layers[node]
+        return layer.fan_out >= layer.fan_in or layer.fan_out in self._hidden_sizes
+
+    def _is_norm(self, layer: Node, node: Node, user: Node) -> bool:
+        """Says whether a step applies the gain of a norm. Logits are scaled without a norm."""
+        gains = filter(self._weights.is_weight, user.operands)
+        if all(math.prod(x.shape) % self._layers[layer].fan_out for x in gains):
+            return False
+        bent = (x for _, x in paths.steps(layer, self._flow.passes) if x.op is Op.ENTRYWISE)
+        return any(x is node or node in paths.reached(x, paths.LINEAR) for x in bent)
 
     def _joins_stream(self, layer: Node, node: Node, user: Node) -> bool:
         """Says whether a result is added to, or gates, the hidden state that it was made from."""
-        for other in self._activations(user) if user.op in _JOINS else ():
-            root = self._roots[other]
-            if other is not node and root in self._weights.learned:
-                readers = self._readers[root] & self._before[layer]
-                if readers & self._reading(self._layers[layer].fan_out):
-                    return True
-        return False
+        flow, (_, fan_in, fan_out, _) = self._flow, self._layers[layer]
+        if user.op not in _JOINS or (user.op is Op.OTHER and user.shape != node.shape):
+            return False
+        if fan_out <= _COORDINATES and fan_in > _COORDINATES * fan_out:
+            return False
+        # The branch may read the state beside something else, as a graph network's update does.
+        is_alike = fan_out <= fan_in <= 4 * fan_out and user.op is Op.ADD
+        branch = flow.before[layer] & (-1 if is_alike else flow.reading[fan_out])
+        others = (x for x in flow.activations(user) if x is not node)
+        roots = (root for x in others for root in flow.terms(x, layer))
+        return any(x in self._weights.learned and flow.readers[x] & branch for x in roots)
 
     def _is_gate(self, node: Node) -> bool:
         """Says whether a sigmoid gates another hidden value, as in a recurrent cell."""
-        pair = [x for x in self._activations(node) if x in self._weights.learned]
+        pair = [x for x in self._flow.activations(node) if x in self._weights.learned]
         if node.op is not Op.MULTIPLY or len(pair) != 2 or pair[0].shape != pair[1].shape:
             return False
         gates = [x for x in map(paths.unarranged, pair) if x.op is Op.SIGMOID]
@@ -102,52 +136,42 @@ class Places:
 
     def _adapters(self, roles: dict[Node, str]) -> Iterator[tuple[Node, str]]:
         """Yields the low-rank detours around a head, a router or a table, with its role."""
+        roots = self._flow.roots
         beside = {
-            (self._roots[self._layers[x].reads], self._layers[x].fan_out): role
+            (roots[self._layers[x].reads], x): role
             for x, role in roles.items()
+            if role in (HEAD, ROUTER)
         }
         for node, layer in self._layers.items():
-            first = self._roots[layer.reads]
-            is_linked = first in self._weights.lookups or (first in self._layers and node in roles)
-            if not is_linked or node not in paths.reached(first, paths.LINEAR - {Op.ADD}):
-                continue
-            if first in self._layers:
-                if role := beside.get((self._roots[self._layers[first].reads], layer.fan_out)):
-                    yield first, role
-            elif layer.fan_in < layer.fan_out and self._adds_to_lookup(node, first):
-                yield node, EMBEDDING
+            chain = self._chain(node) if node in roles or roots[layer.reads].op is Op.GATHER else []
+            for i, first in enumerate(chain):
+                if first in self._weights.lookups:
+                    if not i and layer.fan_in < layer.fan_out and self._adds_to_lookup(node, first):
+                        yield node, EMBEDDING
+                    continue
+                for (root, other), role in beside.items():
+                    if root is roots[self._layers[first].reads] and self._are_added(node, other):
+                        yield from ((x, role) for x in chain[: i + 1])
+
+    def _chain(self, node: Node) -> list[Node]:
+        """Returns the layers, and perhaps the lookup, of which a layer reads a linear function."""
+        first = self._flow.roots[self._layers[node].reads]
+        is_source = first in self._layers or first in self._weights.lookups
+        if not is_source or node not in paths.reached(first, paths.LINEAR - {Op.ADD}):
+            return []
+        return [first, *(self._chain(first) if first in self._layers else [])]
+
+    def _are_added(self, a: Node, b: Node) -> bool:
+        sums = [{x for x in paths.reached(x, paths.LINEAR) if x.op is Op.ADD} for x in (a, b)]
+        return a is not b and bool(sums[0] & sums[1])
 
     def _adds_to_lookup(self, layer: Node, lookup: Node) -> bool:
         """Says whether a result is added to what another table holds for the same tokens."""
+        roots, activations = self._flow.roots, self._flow.activations
         sums = (x for x in paths.reached(layer, paths.LINEAR) if x.op is Op.ADD)
-        others = {self._roots[x] for total in sums for x in self._activations(total)} - {lookup}
+        others = {roots[x] for total in sums for x in activations(total)} - {lookup}
         tokens = [
-            {self._roots[x] for x in self._activations(found)}
+            {roots[x] for x in activations(found)}
             for found in (lookup, *(others & self._weights.lookups))
         ]
         return tokens[0] in tokens[1:]
-
-    def _activations(self, node: Node) -> list[Node]:
-        return [x for x in node.operands if x in self._weights.active]
-
-    def _is_new(self, node: Node) -> bool:
-        return node in self._layers or node in self._weights.lookups
-
-    def _is_choice(self, node: Node) -> bool:
-        return node.op is Op.CHOICE and (bool(node.users) or node in self._outputs)
-
-    def _bit(self, node: Node) -> int:
-        return self._bits.get(node, 0)
-
-    def _reading(self, width: int) -> int:
-        """Returns the layers that read this many channels."""
-        return _union(self._bits[node] for node, x in self._layers.items() if x.fan_in == width)
-
-
-def _is_in_attention(product: Node) -> bool:
-    has_softmax = any(paths.unarranged(x).op is Op.EXP for x in product.operands)
-    return has_softmax or operands.is_attention(product)
-
-
-def _union(sets: Iterator[int | None]) -> int:
-    return functools.reduce(operator.or_, filter(None, sets), 0)

@@ -33,6 +33,7 @@ class Weights:
         held: The pieces of parameters in each weight, and in a kernel that activations modulate.
         layers: The products with a weight, by their results.
         lookups: The values that were gathered from a table.
+        hidden: The values that come from a layer or a lookup.
         uses: How else each parameter is used.
     """
 
@@ -43,6 +44,7 @@ class Weights:
         self.held: dict[Node, tuple[Piece, ...]] = collections.defaultdict(tuple)
         self.layers: dict[Node, Layer] = {}
         self.lookups: set[Node] = set()
+        self.hidden: set[Node] = set()
         self.uses: dict[Node, set[str]] = collections.defaultdict(set)
         for node in graph.nodes:
             if node.op is Op.INPUT or not self.data.isdisjoint(node.operands):
@@ -53,6 +55,9 @@ class Weights:
             if node.op is Op.INPUT or not self.active.isdisjoint(node.operands):
                 self.active.add(node)
             self._read(node)
+            is_made = node in self.layers or node in self.lookups
+            if is_made or not self.hidden.isdisjoint(node.operands):
+                self.hidden.add(node)
             if node not in self.data and math.prod(node.shape) == 1:
                 self.active.discard(node)  # Such as the spectral norm of a weight.
 
@@ -123,17 +128,42 @@ class Weights:
 
     def _product(self, node: Node) -> None:
         found = [i for i, x in enumerate(node.operands) if self.is_weight(x)]
-        if len(found) == 2 and operands.are_factors(node, self.data):
+        found = found or [i for i, x in enumerate(node.operands) if self._is_modulated(x)][:1]
+        if len(found) == 2 and operands.are_factors(node, self.data, self.held):
             self.held[node] = pieces.fullest([*self._merged(node, 0), *self._merged(node, 1)])
-        elif found:
-            side = found[0] if len(found) == 1 else operands.matrix_side(node, self.data)
-            weight, reads = node.operands[side], node.operands[1 - side]
-            is_one_hot = reads in self.data and paths.unarranged(reads).op is Op.ONE_HOT
-            if is_one_hot and all(piece.rank <= 2 for piece in self.held[weight]):
-                self._use(node, [weight], GATHERED)
-                self.lookups.add(node)
-            else:
-                self._layer(node, reads, self.held[weight], weight.shape, node.detail[side])
+        elif not (found and node.detail[0].summed):
+            self._use(node, node.operands, ENTRY_BY_ENTRY)
+        elif len(found) == 2:
+            self._contraction(node, operands.matrix_side(node, self.data, self.held))
+        else:
+            self._contraction(node, found[0])
+
+    def _is_modulated(self, node: Node) -> bool:
+        """Says whether a value is one copy of a weight, which activations have scaled or masked."""
+        return any(piece.size == math.prod(node.shape) for piece in self.held[node])
+
+    def _contraction(self, node: Node, side: int) -> None:
+        weight, reads = node.operands[side], node.operands[1 - side]
+        is_table = all(piece.rank <= 2 for piece in self.held[weight])
+        if is_table and operands.is_lookup(weight, node) and not self._is_identity(reads):
+            self._use(node, [weight], GATHERED)
+            self.lookups.add(node)
+        elif reads not in self.learned and reads not in self.data and operands.is_kernel(node):
+            self._use(node, [weight], UNREADABLE)  # It holds a kernel in another basis.
+        elif operands.is_kernel(node) and (mixed := self._kernels(node, side)):
+            self.held[node] = mixed
+            self.layers[node] = Layer(reads, 0, 0, {})
+        else:
+            self._layer(node, reads, self.held[weight], weight.shape, node.detail[side])
+
+    def _is_identity(self, rows: Node) -> bool:
+        """Says whether one-hot rows only compare a constant range with itself."""
+        is_square = len(rows.shape) == 2 and rows.shape[0] == rows.shape[1]
+        return is_square and rows not in self.data and len(paths.unarranged(rows).operands) == 2
+
+    def _kernels(self, node: Node, side: int) -> tuple[Piece, ...]:
+        """Returns what is left of a stack of kernels, which activations mix for each example."""
+        return tuple(x for x in self._merged(node, side) if x.rank > 2)
 
     def _merged(self, node: Node, side: int) -> Iterable[Piece]:
         """Yields the pieces that one factor gives to a product of weights."""
@@ -178,7 +208,9 @@ class Weights:
         shape, other = ((1,) * (rank - len(x.shape)) + x.shape for x in (weight, reads))
         summed = tuple(axis for axis in node.detail if min(shape[axis], other[axis]) > 1)
         batch = tuple(axis for axis, n in enumerate(other) if n > 1 and axis not in summed)
-        if summed:
+        if operands.is_kernel(node):
+            self.held[node] = self._followed(node)
+        if summed and not any(piece.rank > 1 for piece in self.held[node]):
             self._layer(node, reads, self.held[weight], shape, Contraction(summed, batch))
 
     def _layer(

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from muon_core import tracing
 from muon_core.matrix import Matrix
 from muon_core.routing import Param
-from muon_core.tracing import Decision, Op
+from muon_core.tracing import Decision, Graph, Node, Op
 from muon_torch import private
 from muon_torch.describe import facts, layers
 from muon_torch.placement import stand_ins
 from muon_torch.tracing import state
+from muon_torch.tracing.control import Unrolling
 from muon_torch.tracing.recorder import Recorder
 from muon_torch.tracing.runner import Runner
 
@@ -66,28 +67,46 @@ def decisions(model: nn.Module, /, *inputs: Any, **keywords: Any) -> dict[str, D
     held = map(private.local, (*params, *state.tensors_in((inputs, keywords))))
     devices = [x.device for x in held if private.has_values(x)] or [torch.device("cpu")]
     with _plain_torch():
-        with contextlib.suppress(Exception):  # If it was not for lack of values, it comes again.
-            return _run(model, params, (inputs, keywords), Runner(devices[0], wants_values=False))
-        runner = Runner(devices[0], wants_values=True)
-        try:
-            return _run(model, params, (inputs, keywords), runner)
-        except Exception as error:
-            if runner.has_guessed:
-                raise ValueError(_GUESSED.format(f"{type(error).__name__}: {error}")) from error
-            raise
+        graph, outputs = _record(model, params, (inputs, keywords), devices[0])
+    if params and not any(node.op is Op.PARAMETER and node.users for node in graph.nodes):
+        raise ValueError(
+            "The forward pass used none of the model's parameters. If you train the model through "
+            "another method, trace a module whose forward calls that method."
+        )
+    if params and not outputs:
+        raise ValueError(
+            "The forward pass returned no tensor that it had computed, so trace cannot find the "
+            "heads. Have it return the predictions or the loss as tensors."
+        )
+    return tracing.decide(graph, outputs)
+
+
+def _record(
+    model: nn.Module, params: Mapping[Tensor, Param], arguments: Any, device: torch.device
+) -> tuple[Graph, list[Node]]:
+    with contextlib.suppress(Exception):  # If it was not for lack of values, it comes again.
+        return _run(model, params, arguments, Runner(device, wants_values=False))
+    runner = Runner(device, wants_values=True)
+    try:
+        return _run(model, params, arguments, runner)
+    except Exception as error:
+        if runner.has_guessed:
+            raise ValueError(_GUESSED.format(f"{type(error).__name__}: {error}")) from error
+        raise
 
 
 def _run(
     model: nn.Module, params: Mapping[Tensor, Param], arguments: Any, runner: Runner
-) -> dict[str, Decision]:
-    recorder = Recorder(runner)
+) -> tuple[Graph, list[Node]]:
+    given = state.tensors_in(arguments, depth=3)
+    recorder = Recorder(runner, makes_inputs=not given)
     with contextlib.ExitStack() as stack:
         stack.enter_context(state.preserved(model, arguments))
         stack.enter_context(state.seeded(runner.device))
         stack.callback(runner.restore)
         for x, param in params.items():
             recorder.declare([runner.replace(x, param.shape)], Op.PARAMETER, param.name)
-        recorder.declare(map(runner.replace, state.tensors_in(arguments, depth=2)), Op.INPUT)
+        recorder.declare(map(runner.replace, given), Op.INPUT)
         inputs, keywords = private.map_tensors(runner.replace, arguments)
         for module in model.modules():
             for store in private.tensor_stores(module):
@@ -96,11 +115,13 @@ def _run(
                         stack.callback(store.__setitem__, name, x)
                         store[name] = runner.replace(x)
             _keep_local(module)
-        with recorder:
+            if not all(map(private.has_values, module.parameters(recurse=False))):
+                private.pin(module)
+        with recorder, Unrolling(), private.around_functions(recorder.apply):
             result = model(*inputs, **keywords)
         # A model may keep a result, such as its value estimate, as an attribute.
         outputs = recorder.made(state.tensors_in(result) + state.tensors_in(model, depth=0))
-    return tracing.decide(recorder.graph, outputs)
+    return recorder.graph, outputs
 
 
 def _keep_local(module: nn.Module) -> None:

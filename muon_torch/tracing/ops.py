@@ -1,37 +1,12 @@
 """Translates aten's operators into those of `muon_core.tracing`."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from muon_core.tracing import Graph, Kernel, Node, Op
 from muon_core.tracing.graph import Shape
-
-_NAMES = {
-    Op.CONSTANT: """zeros_like ones_like full_like rand_like randn_like randint_like new_zeros
-        new_ones new_full zero fill uniform random exponential bernoulli""",
-    Op.RESHAPE: """view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias clone _to_copy
-        lift_fresh _to_dense _to_sparse _coalesce _conj _neg_view wait_tensor""",
-    Op.RESIZE: """slice narrow split split_with_sizes unsafe_split unsafe_split_with_sizes flip roll
-        constant_pad_nd upsample_bilinear2d upsample_bicubic2d upsample_linear1d""",
-    Op.CONCATENATE: "cat slice_scatter",
-    Op.ADD: "add lerp",
-    Op.MULTIPLY: "mul div neg native_dropout",
-    Op.RECTIFY: """relu relu6 gelu silu mish elu celu selu leaky_relu hardswish _prelu_kernel
-        rrelu_with_noise threshold""",
-    Op.SIGMOID: "sigmoid hardsigmoid",
-    Op.EXP: "exp _softmax _safe_softmax _masked_softmax",
-    Op.ONE_HOT: "eq",
-    Op.DETACH: "detach",
-    Op.MIX: "glu _thnn_fused_lstm_cell _thnn_fused_gru_cell",
-    Op.CHOICE: "topk sort argsort argmax argmin kthvalue",
-}
-_OPS = {name: op for op, names in _NAMES.items() for name in names.split()}
-_ATTENTION = re.compile("_scaled_dot_product|(flash|efficient|cudnn|flex)_att")
-_MULTIPLIES = re.compile(
-    r"mm($|_)|matmul|(^|_)linear($|_)|conv(olution|\dd|_)|rnn|attention|encoder"
-)
+from muon_torch.tracing.kinds import kind
 
 
 class Call(NamedTuple):
@@ -40,6 +15,7 @@ class Call(NamedTuple):
     Attributes:
         name: The operator's name, without the marks of a variant that writes in place or copies.
         is_custom: Whether it belongs to another library than aten.
+        is_pointwise: Whether torch says that it works entry by entry.
         args: Its arguments by name and in order, with the defaults.
         operands: All nodes among them.
         shapes: The shape of each tensor that it returns.
@@ -47,6 +23,7 @@ class Call(NamedTuple):
 
     name: str
     is_custom: bool
+    is_pointwise: bool
     args: dict[str, Any]
     operands: list[Node]
     shapes: list[Shape]
@@ -89,18 +66,24 @@ def translates(names: str) -> Callable[[Translation], Translation]:
 
 
 def _plain(graph: Graph, call: Call, shape: Shape) -> Node:
-    op = _OPS.get(call.name)
+    """Records a listed operator. Any other is unknown, so the weights that it takes get no rule."""
+    op = None if call.is_custom and "attention" not in call.name else kind(call.name)
     if op is Op.CONSTANT or not call.operands:
         return graph.add(Op.CONSTANT, (), shape)
     if op is Op.RESHAPE and math.prod(shape) == math.prod(call.x.shape):
         return graph.reshape(call.x, shape)
-    if _ATTENTION.search(call.name):
-        op = Op.MIX
-    elif call.is_custom or _MULTIPLIES.search(call.name):
-        op = Op.UNKNOWN
+    if op is None and call.is_pointwise:
+        op = Op.ENTRYWISE
     elif op in (None, Op.RESHAPE):
-        op = Op.ENTRYWISE if any(x.shape == shape for x in call.operands) else Op.OTHER
+        op = Op.UNKNOWN
+    elif op is Op.ENTRYWISE and not all(_broadcasts(x.shape, shape) for x in call.operands):
+        op = Op.OTHER
     return graph.add(op, call.operands, shape)
+
+
+def _broadcasts(old: Shape, new: Shape) -> bool:
+    pairs = zip(old[::-1], new[::-1], strict=False)
+    return len(old) <= len(new) and all(a in (1, b) for a, b in pairs)
 
 
 @translates("t transpose permute")
@@ -159,10 +142,29 @@ def _index(graph: Graph, call: Call) -> Node:
     return graph.gather(call.x, call.operands[1:], shape, kept if added > 0 else {})
 
 
-@translates("scatter")
-def _scatter(graph: Graph, call: Call) -> Sequence[Node]:
-    is_one_hot = call.args.get("value") == 1 and call.x.op is Op.CONSTANT
-    return [graph.add(Op.ONE_HOT, call.operands, call.shapes[0])] if is_one_hot else []
+@translates(
+    """scatter scatter_add scatter_reduce index_put _index_put_impl _unsafe_index_put index_add
+    index_copy index_fill index_reduce masked_scatter put select_scatter diagonal_scatter"""
+)
+def _scatter(graph: Graph, call: Call) -> Node:
+    """The first tensor keeps its axes, and what is written into it does not."""
+    shape = call.shapes[0]
+    if call.args.get("value", 0) == 1 and call.x.op is Op.CONSTANT:
+        return graph.add(Op.ONE_HOT, call.operands, shape)
+    adds = "add" in call.name or call.args.get("accumulate")
+    written = graph.add(Op.OTHER, call.operands[1:], shape)
+    return graph.add(Op.ADD if adds else Op.ENTRYWISE, [call.x, written], shape)
+
+
+@translates("sort")
+def _sort(graph: Graph, call: Call) -> Sequence[Node]:
+    """Only its indices choose. Sparsemax sorts to find a threshold."""
+    return [graph.add(op, [call.x], call.x.shape) for op in (Op.OTHER, Op.CHOICE)]
+
+
+@translates("view_as_real")
+def _real_pairs(graph: Graph, call: Call) -> Node:
+    return graph.broadcast(graph.reshape(call.x, (*call.x.shape, 1)), call.shapes[0])
 
 
 @translates("hardtanh clamp clamp_min")
@@ -171,10 +173,13 @@ def _clamp(graph: Graph, call: Call) -> Sequence[Node]:
     return [graph.add(Op.RECTIFY, [call.x], call.shapes[0])] if is_relu6 else []
 
 
-@translates("sum mean amax amin max min var std var_mean linalg_vector_norm norm logsumexp prod")
+@translates(
+    """sum mean nansum amax amin aminmax max min median var std var_mean std_mean norm
+    linalg_vector_norm logsumexp prod any all"""
+)
 def _reduce(graph: Graph, call: Call) -> Sequence[Node]:
     if len(call.operands) > 1 or not call.x.shape:
-        return []
+        return [graph.add(Op.ENTRYWISE, call.operands, shape) for shape in call.shapes]
     given, rank = call.args.get("dim"), len(call.x.shape)
     axes = [axis % rank for axis in ([given] if isinstance(given, int) else given or range(rank))]
     found = graph.reduce(call.x, axes, Op.SUM if call.name in ("sum", "mean") else Op.REDUCE)
@@ -225,12 +230,6 @@ def _grouped_product(graph: Graph, call: Call) -> Node:
         return graph.product(a, b, ([2], [1]), ([0], [0]))
     a, b = (graph.select(x, 0) if len(x.shape) == 3 else x for x in (a, b))
     return graph.broadcast(graph.product(a, b, ([1], [0])), call.shapes[0])
-
-
-@translates("_cdist_forward _euclidean_dist")
-def _distances(graph: Graph, call: Call) -> Node:
-    """Distances to prototypes multiply by no matrix, but what they measure is still hidden."""
-    return graph.add(Op.MIX, call.operands, call.shapes[0])
 
 
 @translates("_trilinear")
