@@ -35,8 +35,9 @@ def _scan(
     return [*carry, *map(torch.stack, zip(*rows, strict=True))]
 
 
-def _map(body: Body, xs: Sequence[Tensor], others: Any) -> list[Tensor]:
-    return _scan(body, (), xs, others)
+def _map(body: Body, xs: Sequence[Tensor], others: Any) -> Any:
+    rows = [body(*x, *others) for x in zip(*xs, strict=True)]
+    return private.map_leaves(lambda *x: torch.stack(x), *rows)
 
 
 def _cond(_: Any, first: Body, second: Body, operands: Any) -> Any:
