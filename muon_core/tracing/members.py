@@ -11,12 +11,12 @@ from muon_core.tracing import paths
 from muon_core.tracing.graph import Node, Op
 from muon_core.tracing.matrices import Sides
 from muon_core.tracing.pieces import Factor, Factors, Piece, own, size
-from muon_core.tracing.weights import Weights
+from muon_core.tracing.weights import Weights, _origins
 
 # What comes before a factor of a sum, and its size. By these the two operands' factors pair.
 Place = tuple[int, int]
 
-_FOLLOWED = paths.LINEAR | paths.ENTRYWISE
+_FOLLOWED = paths.LINEAR | paths.ENTRYWISE | {Op.SUM, Op.REDUCE, Op.GATHER, Op.OTHER}
 _GATING = (Op.EXP, Op.CHOICE, Op.ONE_HOT)
 
 
@@ -44,27 +44,25 @@ class _Outputs:
         self._gated: set[int | None] = set()  # Those that a gate weighs,
         self._summed: set[int | None] = set()  # and those that are summed, as experts' results are.
         self._readers: list[tuple[Node, Factors]] = []  # The next layers, and what they sum over.
-        self._has_attention = False
+        self._is_mixed = False  # Whether tokens are mixed, as attention mixes those of each head.
 
         side = 1 - product.operands.index(weights.layers[product].reads)
         held = (x for x in weights.held[product.operands[side]] if x.source is source)
         whole, outputs = next(held), _axes(self._sides[source].outputs)
         factors = (x if x.axis in outputs else Factor(x.size) for x in whole.factors)
-        found = {product: _through(Piece(source, tuple(factors)), product, side)}
-
-        def passes(node: Node, user: Node) -> bool:
-            piece = found[node]
-            found[user] = piece and self._step(piece, node, user)
-            return found[user] is not None
-
-        for _ in paths.steps(product, passes):
-            pass
+        todo = [(product, _through(Piece(source, tuple(factors)), product, side))]
+        ranks: dict[Node, int] = {}
+        while todo:
+            node, piece = todo.pop()
+            if piece and piece.rank > ranks.get(node, 0) and (axes := piece.by_axis(node.shape)):
+                ranks[node] = piece.rank
+                todo += [(user, self._step(piece, axes, node, user)) for user in node.users]
 
     def separate(self) -> None:
         """Corrects the sides of this layer, and of a next one that sums over its experts."""
-        apart = self._picked
-        if not self._has_attention:
-            apart |= self._batched | (self._gated & self._summed)
+        joined = {axis for _, summed in self._readers for axis in _axes(summed)}
+        apart = self._picked | (self._batched - joined)
+        apart |= set() if self._is_mixed else self._gated & self._summed
         if not apart < _axes(self._sides[self._source].outputs):
             return
         self._sides[self._source] = _without(self._sides[self._source], apart)
@@ -74,51 +72,46 @@ class _Outputs:
             for source, sides in later.items():
                 later[source] = _not_summed(sides, places)
 
-    def _step(self, piece: Piece, node: Node, user: Node) -> Piece | None:
-        """Notes what a user shows, and returns the piece in it if that is worth following."""
-        if (axes := piece.by_axis(node.shape)) is None:
-            return None
-        others = [x for x in user.operands if x is not node and x in self._weights.active]
+    def _step(self, piece: Piece, axes: Sequence[Factors], node: Node, user: Node) -> Piece | None:
+        """Notes what a user shows, and returns the piece in it."""
         if user.op is Op.PRODUCT:
             return self._product(piece, axes, node, user)
-        if user.op is Op.GATHER and node is user.operands[0] and _is_smaller(user, node):
-            self._picked |= _axes(_on(axes, set(range(len(axes))) - user.detail.keys()))
-        if user.op is Op.SUM and len(summed := _axes(_on(axes, user.detail))) == 1:
-            self._summed |= summed
-        self._has_attention |= user.op is Op.MIX
-        if user.op not in _FOLLOWED:
+        self._is_mixed |= user.op in (Op.MIX, Op.OTHER) and piece.rank > 1
+        is_index = user.op is Op.GATHER and node is not user.operands[0]
+        is_lost = user.op is Op.OTHER and len(user.shape) != len(node.shape)
+        if user.op not in _FOLLOWED or is_index or is_lost:
             return None
         if user.op is Op.RESHAPE:
             return piece
-        for gate in others if user.op is Op.MULTIPLY else ():
+        if user.op is Op.SUM:
+            self._sum(_on(axes, user.detail), piece)
+        for gate in user.operands if user.op is Op.MULTIPLY else ():
             long = [-i for i, length in enumerate(gate.shape[::-1], 1) if length > 1]
-            if min(long, default=0) >= -len(axes):
+            if gate in self._weights.active and min(long, default=0) >= -len(axes):
                 self._weigh(gate, _on(axes, long), piece)
-        first = len(node.shape) - len(user.shape)
-        origins = [axis if axis >= 0 else None for axis in range(first, len(node.shape))]
-        moved = piece.moved(
-            node.shape, user.shape, user.detail if user.op is Op.TRANSPOSE else origins
-        )
-        if moved and moved.rank:
+        moved = piece.moved(node.shape, user.shape, _origins(node, user))
+        if moved and moved.rank and user.op in (Op.RESIZE, Op.GATHER) and _is_smaller(user, node):
             self._picked |= _axes(piece.factors) - _axes(moved.factors)
-        return moved if moved and moved.rank > 1 else None
+        return moved
 
     def _product(
         self, piece: Piece, axes: Sequence[Factors], node: Node, product: Node
     ) -> Piece | None:
         side = product.operands.index(node)
         summed, batch = (_on(axes, x) for x in product.detail[side])
-        self._summed |= _axes(summed)
+        self._sum(summed, piece)
         if layer := self._weights.layers.get(product):
             self._readers.append((product, summed))
-            if own(summed) and any(x.batch for x in layer.sides.values()):
-                self._batched |= _axes(batch)
+            if any(x.batch for x in layer.sides.values()):
+                self._batched |= _axes(tuple({*batch} & {*Piece.whole(self._source).factors}))
             return None
-        is_weighed = own(summed) == summed and self._weigh(
-            product.operands[1 - side], summed + batch, piece
-        )
-        self._has_attention |= bool(summed) and not is_weighed
-        return None if summed else _through(piece, product, side)
+        is_weighed = self._weigh(product.operands[1 - side], summed + batch, piece)
+        self._is_mixed |= bool(summed) and not is_weighed and piece.rank > 1
+        return _through(piece, product, side)
+
+    def _sum(self, summed: Factors, piece: Piece) -> None:
+        self._summed |= _axes(summed)
+        self._is_mixed |= own(summed) != summed and piece.rank > 1
 
     def _weigh(self, gate: Node, shared: Factors, piece: Piece) -> bool:
         """Notes the axis of experts, if a gate shares only that one of the output axes."""

@@ -92,6 +92,31 @@ def test_an_outer_product_with_a_gate(is_gate):
     assert_traced(forward, params, X, kinds, expected={"a": muon(1 if is_gate else (0, 1), 2)})
 
 
+BETWEEN = dict(
+    pooling=lambda h: h.mean(0),
+    attention=lambda h: softmax(h @ h.T) @ h,
+    messages=lambda h: jax.ops.segment_sum(h[jnp.arange(20) % 10], jnp.arange(20) % 3, 3),
+    norm=lambda h: jax.nn.standardize(jax.nn.standardize(h), axis=0),
+)
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_an_ensembles_members_stay_apart_up_to_the_next_layer(name):
+    def member(p, x):
+        return BETWEEN[name](relu(x @ p["a"])) @ p["b"]
+
+    assert_traced(jax.vmap(member, (0, None)), WEIGHTS | {"g": None}, X, expected={"a": muon(1, 2)})
+
+
+def test_heads_that_each_have_a_vector_for_their_scores():
+    def forward(p, x):
+        h = jnp.einsum("bd,ndf->bnf", x, p["a"])
+        weights = softmax(jnp.einsum("bnf,nf->bn", h, p["g"]), 0)
+        return jnp.einsum("nf,nfd->d", jnp.einsum("bn,bnf->nf", weights, h), p["b"])
+
+    assert_traced(forward, WEIGHTS, X, expected={"a": muon(1, (0, 2))})
+
+
 def test_mapped_convolutions_that_share_their_input():
     def member(p, x):
         return relu(lax.conv(x, p["a"], (1,), "SAME")).mean(2) @ p["z"]
