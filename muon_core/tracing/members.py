@@ -7,11 +7,11 @@ the members of an ensemble, or a gate and an up projection. Only what happens ne
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from muon_core.tracing import paths
+from muon_core.tracing import paths, pieces
 from muon_core.tracing.graph import Node, Op
 from muon_core.tracing.matrices import Sides
 from muon_core.tracing.pieces import Factor, Factors, Piece, own, size
-from muon_core.tracing.weights import Weights, _origins
+from muon_core.tracing.weights import Weights
 
 # What comes before a factor of a sum, and its size. By these the two operands' factors pair.
 Place = tuple[int, int]
@@ -50,7 +50,7 @@ class _Outputs:
         held = (x for x in weights.held[product.operands[side]] if x.source is source)
         whole, outputs = next(held), _axes(self._sides[source].outputs)
         factors = (x if x.axis in outputs else Factor(x.size) for x in whole.factors)
-        todo = [(product, _through(Piece(source, tuple(factors)), product, side))]
+        todo = [(product, pieces.through(Piece(source, tuple(factors)), product, side))]
         ranks: dict[Node, int] = {}
         while todo:
             node, piece = todo.pop()
@@ -89,7 +89,7 @@ class _Outputs:
             long = [-i for i, length in enumerate(gate.shape[::-1], 1) if length > 1]
             if gate in self._weights.active and min(long, default=0) >= -len(axes):
                 self._weigh(gate, _on(axes, long), piece)
-        moved = piece.moved(node.shape, user.shape, _origins(node, user))
+        moved = piece.moved(node.shape, user.shape, pieces.origins(node, user))
         if moved and moved.rank and user.op in (Op.RESIZE, Op.GATHER) and _is_smaller(user, node):
             self._picked |= _axes(piece.factors) - _axes(moved.factors)
         return moved
@@ -107,7 +107,7 @@ class _Outputs:
             return None
         is_weighed = self._weigh(product.operands[1 - side], summed + batch, piece)
         self._is_mixed |= bool(summed) and not is_weighed and piece.rank > 1
-        return _through(piece, product, side)
+        return pieces.through(piece, product, side)
 
     def _sum(self, summed: Factors, piece: Piece) -> None:
         self._summed |= _axes(summed)
@@ -141,20 +141,10 @@ def _gated_places(product: Node, reads: Node) -> set[Place]:
     if len(sides) != 1:
         return set()
     gate, shared = reads.operands[sides[0]], reads.detail[sides[0]].batch
-    piece = _through(Piece.whole(gate), reads, sides[0])
+    piece = pieces.through(Piece.whole(gate), reads, sides[0])
     axes = piece and piece.by_axis(reads.shape)
     summed = _on(axes, product.detail[product.operands.index(reads)].summed) if axes else ()
     return {place for place, x in _places(summed) if x.axis not in (None, *shared)}
-
-
-def _through(piece: Piece, product: Node, side: int) -> Piece | None:
-    """Returns a piece of one operand as it lies in the product."""
-    x, (summed, batch) = product.operands[side], product.detail[side]
-    free = [axis for axis in range(len(x.shape)) if axis not in summed + batch]
-    others = [None] * (len(product.shape) - len(batch) - len(free))
-    return piece.moved(
-        x.shape, product.shape, [*batch, *(others + free if side else free + others)]
-    )
 
 
 def _is_smaller(node: Node, other: Node) -> bool:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from muon_core.tracing import paths
+from muon_core.tracing import paths, pieces
 from muon_core.tracing.graph import Node, Op
 from muon_core.tracing.pieces import Piece
 
 Held = Mapping[Node, Sequence[Piece]]
 
 _UNMIXED = frozenset(Op) - paths.PRODUCTS - {Op.MIX, Op.UNKNOWN}
+_UNREDUCED = (paths.LINEAR | paths.ENTRYWISE) - {Op.EXP}
 _SCALED = paths.REARRANGING | {Op.MULTIPLY}
 
 
@@ -84,9 +85,11 @@ def extends_attention(layer: Node, reads: Node, layers: Collection[Node]) -> boo
     return any(_first_sums(layer) & _first_sums(x) for x in beside)
 
 
-def matrix_side(product: Node, data: Collection[Node], held: Held) -> int:
+def matrix_side(
+    product: Node, data: Collection[Node], learned: Collection[Node], held: Held
+) -> int:
     """Says which operand projects the other. Without evidence it is the second, as in `x @ w`."""
-    first, second = (_evidence(product, side, data, held) for side in (0, 1))
+    first, second = (_evidence(product, side, data, learned, held) for side in (0, 1))
     return 0 if first > second else 1
 
 
@@ -102,8 +105,10 @@ def _is_weight_in(node: Node, user: Node) -> bool:
     return user.op is Op.CONVOLUTION and node is user.operands[1]
 
 
-def _evidence(product: Node, side: int, data: Collection[Node], held: Held) -> tuple[bool, ...]:
-    """A matrix has two sides, is not picked, repeated or added, and is used as stored."""
+def _evidence(
+    product: Node, side: int, data: Collection[Node], learned: Collection[Node], held: Held
+) -> tuple[bool, ...]:
+    """A matrix has two sides, is not picked, repeated or added, gives channels, and is stored."""
     operand = product.operands[side]
     source = paths.unarranged(operand)
     return (
@@ -111,6 +116,7 @@ def _evidence(product: Node, side: int, data: Collection[Node], held: Held) -> t
         operand not in data,
         not _is_repeated(product, side, held),
         all(x.op is not Op.ADD for x in paths.reached(source, paths.REARRANGING)),
+        _gives_channels(product, side, learned),
         source.op is Op.PARAMETER,
     )
 
@@ -121,6 +127,27 @@ def _is_repeated(product: Node, side: int, held: Held) -> bool:
     axes = max(held[x], key=lambda piece: piece.size).by_axis(x.shape)
     free = (found for axis, found in enumerate(axes or ()) if axis not in summed + batch)
     return any(factor.axis is None for found in free for factor in found)
+
+
+def _gives_channels(product: Node, side: int, learned: Collection[Node]) -> bool:
+    """Says whether a next product sums over an operand's axes. Attention and edges sum tokens."""
+    found = {product: pieces.through(Piece.whole(product.operands[side]), product, side)}
+
+    def passes(node: Node, user: Node) -> bool:
+        piece = found[node] if user.op in _UNREDUCED else None
+        if piece and user.op is not Op.RESHAPE:
+            piece = piece.moved(node.shape, user.shape, pieces.origins(node, user))
+        found[user] = piece
+        return piece is not None
+
+    for node, user in paths.steps(product, passes):
+        plain = (x in learned and _unscaled(x).op is not Op.EXP for x in user.operands)
+        if user.op is Op.PRODUCT and all(plain):
+            axes = (piece := found[node]) and piece.by_axis(node.shape)
+            summed = user.detail[user.operands.index(node)].summed
+            if axes and any(pieces.own(axes[axis]) for axis in summed):
+                return True
+    return False
 
 
 def _has_bias(product: Node) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from muon_core.tracing.graph import Node, Shape
+from muon_core.tracing.graph import Node, Op, Shape
 
 
 class Factor(NamedTuple):
@@ -80,6 +80,28 @@ class Piece(NamedTuple):
             kept += left
             dropped += lost
         return self._replace(factors=tuple(kept), dropped=self.dropped + own(dropped))
+
+
+def origins(x: Node, node: Node) -> Sequence[int | None]:
+    """Returns the axis of an operand that each axis of the result comes from."""
+    if node.op is Op.TRANSPOSE:
+        return node.detail
+    if node.op is Op.GATHER:
+        kept = {new: old for old, new in node.detail.items()}
+        return [kept.get(axis) for axis in range(len(node.shape))]
+    if node.op in (Op.SUM, Op.REDUCE):
+        return [axis for axis in range(len(x.shape)) if axis not in node.detail]
+    first = len(x.shape) - len(node.shape)
+    return [axis if axis >= 0 else None for axis in range(first, len(x.shape))]
+
+
+def through(piece: Piece, product: Node, side: int) -> Piece | None:
+    """Returns a piece of one operand as it lies in the product."""
+    x, (summed, batch) = product.operands[side], product.detail[side]
+    free = [axis for axis in range(len(x.shape)) if axis not in summed + batch]
+    others = [None] * (len(product.shape) - len(batch) - len(free))
+    order = [*batch, *(others + free if side else free + others)]
+    return piece.moved(x.shape, product.shape, order)
 
 
 def own(factors: Iterable[Factor]) -> Factors:

@@ -94,13 +94,21 @@ class Weights:
         found = []
         for x in node.operands[:1] if node.op is Op.GATHER else node.operands:
             for piece in self.held[x]:
-                if node.op is Op.RESHAPE:
+                if node.op is Op.MULTIPLY and self._is_scale(piece, x, node):
+                    self.uses[piece.source].add(ENTRY_BY_ENTRY)
+                elif node.op is Op.RESHAPE:
                     found.append(piece)
-                elif moved := piece.moved(x.shape, node.shape, _origins(x, node)):
+                elif moved := piece.moved(x.shape, node.shape, pieces.origins(x, node)):
                     found.append(moved)
                 else:
                     self.uses[piece.source].add(UNREADABLE)
         return pieces.fullest(found)
+
+    def _is_scale(self, piece: Piece, x: Node, product: Node) -> bool:
+        """Says whether a piece of `x` only scales a weight that has more axes."""
+        others = (other for y in product.operands if y is not x for other in self.held[y])
+        fuller = (other.size for other in others if other.rank > piece.rank > 1)
+        return not piece.summed and math.prod(product.shape) in fuller
 
     def _use(self, node: Node, used: Iterable[Node], how: str) -> None:
         """Notes a use that makes an activation."""
@@ -117,7 +125,8 @@ class Weights:
             self.held[node] = left
             self.active.discard(node)
         else:
-            self._use(node, [source], GATHERED)
+            # A matrix may have fixed entries read as well, such as its diagonal.
+            self._use(node, [source], GATHERED if node in self.data else ENTRY_BY_ENTRY)
             self.lookups.add(node)
 
     def _unknown(self, node: Node) -> None:
@@ -134,7 +143,7 @@ class Weights:
         elif not (found and node.detail[0].summed):
             self._use(node, node.operands, ENTRY_BY_ENTRY)
         elif len(found) == 2:
-            self._contraction(node, operands.matrix_side(node, self.data, self.held))
+            self._contraction(node, operands.matrix_side(node, self.data, self.learned, self.held))
         else:
             self._contraction(node, found[0])
 
@@ -167,12 +176,8 @@ class Weights:
 
     def _merged(self, node: Node, side: int) -> Iterable[Piece]:
         """Yields the pieces that one factor gives to a product of weights."""
-        x, (summed, batch) = node.operands[side], node.detail[side]
-        free = [axis for axis in range(len(x.shape)) if axis not in summed + batch]
-        others = [None] * (len(node.shape) - len(batch) - len(free))
-        origins = [*batch, *(others + free if side else free + others)]
-        for piece in self.held[x]:
-            if moved := piece.moved(x.shape, node.shape, origins):
+        for piece in self.held[node.operands[side]]:
+            if moved := pieces.through(piece, node, side):
                 inner = moved.dropped[len(piece.dropped) :]
                 yield piece._replace(
                     factors=moved.factors, summed=piece.summed + (inner,) * bool(inner)
@@ -226,16 +231,3 @@ class Weights:
         fan_in = math.prod(shape[axis] for axis in axes.summed)
         fan_out = math.prod(n for i, n in enumerate(shape) if i not in axes.summed + axes.batch)
         self.layers[node] = Layer(reads, fan_in, fan_out, sides)
-
-
-def _origins(x: Node, node: Node) -> Sequence[int | None]:
-    """Returns the axis of an operand that each axis of the result comes from."""
-    if node.op is Op.TRANSPOSE:
-        return node.detail
-    if node.op is Op.GATHER:
-        origins = {new: old for old, new in node.detail.items()}
-        return [origins.get(axis) for axis in range(len(node.shape))]
-    if node.op in (Op.SUM, Op.REDUCE):
-        return [axis for axis in range(len(x.shape)) if axis not in node.detail]
-    first = len(x.shape) - len(node.shape)
-    return [axis if axis >= 0 else None for axis in range(first, len(x.shape))]

@@ -64,6 +64,7 @@ def unit(w):
     reversed=(lambda w, x: x @ w[::-1], (8, 6), muon(0, 1)),
     tiled=(lambda w, x: x @ jnp.tile(w, (1, 2)), (8, 3), muon(0, 1)),
     repeated=(lambda w, x: x @ jnp.repeat(w, 2, axis=1), (8, 3), muon(0, 1)),
+    diagonal_too=(lambda w, x: x @ w + w[np.arange(8), np.arange(8)], (8, 8), muon(0, 1)),
     barrier=(lambda w, x: jnp.dot(*lax.optimization_barrier((x, w))), (8, 6), muon(0, 1)),
     merged_outputs=(lambda w, x: x @ w.reshape(8, 12), (8, 3, 4), muon(0, (1, 2))),
     merged_inputs=(lambda w, x: x @ w.reshape(8, 6), (2, 4, 6), muon((0, 1), 2)),
@@ -348,6 +349,27 @@ def test_weights_that_are_joined_for_one_product(fused):
 
     params = dict.fromkeys("abc", shaped(8, 8))
     assert_traced(forward, params, X, expected={"a": muon(0, 1), "b": muon(1, 0)})
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["matrix_first", "matrix_second"])
+@pytest.mark.parametrize("use", ["query", "positions"])
+def test_a_matrix_that_projects_learned_tokens(first, use):
+    def forward(p, x):
+        x = x @ p["d"]
+        y = jax.vmap(lambda z: p["a"].T @ z if first else z @ p["a"])(p["b"][:8])
+        return (jax.nn.softmax(y @ x.T) @ x if use == "query" else jnp.tanh(x + y)) @ p["c"]
+
+    params = dict.fromkeys("abcd", shaped(8, 8))
+    assert_traced(forward, params, shaped(8, 8), expected={"a": muon(), "d": muon()})
+
+
+def test_a_scale_for_each_edge_of_a_kolmogorov_arnold_layer():
+    def forward(p, x):
+        bases = jnp.cos(x[..., None] * jnp.arange(3))
+        return jnp.einsum("bik,iok->bo", bases, p["a"] * p["b"][..., None]) @ p["c"]
+
+    params = dict.fromkeys("bc", shaped(8, 8)) | {"a": shaped(8, 8, 3)}
+    assert_traced(forward, params, X, expected={"a": muon((0, 2), 1)})
 
 
 def test_a_numpy_matrix_after_the_head_is_no_layer():
