@@ -67,7 +67,7 @@ def _described(params: Any) -> list[Param]:
     """Describes the parameters as the optimizer would, under the names that `explain` shows."""
     model, names = tree.trainable(params), staging.names(params)
     # With gradients this is a step, which leaves alone what the optimizers remember of `init`.
-    grads = tree.arrays(model)
-    arguments = Router.of({"*": FROZEN}), Shardings(None, ()), Memory(), None, grads, {}
-    found = (route.param for route in resolve_params(model, *arguments).routes.values())
+    router, grads = Router.of({"*": FROZEN}), tree.arrays(model)
+    resolved = resolve_params(model, router, Shardings(None, ()), Memory(), None, grads, {})
+    found = (route.param for route in resolved.routes.values())
     return [dataclasses.replace(x, name=names.get(x.name, x.name)) for x in found]

@@ -120,8 +120,8 @@ def _rebuild(params: Any, trained: Mapping[str, Any], swap: Swap) -> Any:
         if tree.is_model(old, "flax.nnx"):
             from flax import nnx
 
-            graph, _, rest = nnx.split(old, nnx.Param, ...)
-            return nnx.merge(graph, new, _swap_all(rest, swap, Op.CONSTANT))
+            graph, _, *rest = nnx.split(old, nnx.Param, ...)
+            return nnx.merge(graph, new, *_swap_all(rest, swap, Op.CONSTANT))
         return old if new is None or hasattr(old, "trainable_variables") else new
 
     filled = tree.replace(tree.trainable(params), trained)
