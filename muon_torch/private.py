@@ -26,7 +26,6 @@ foreach_mul_ = torch._foreach_mul_
 fused_adamw_ = torch._fused_adamw_
 StridedShard = _StridedShard
 DispatchMode = TorchDispatchMode
-FakeMode = FakeTensorMode
 FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 HigherOrderOperator = torch._ops.HigherOrderOperator
 leaves = _pytree.tree_leaves
@@ -100,6 +99,13 @@ def around_functions(around: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del base.apply
+
+
+def fake_mode() -> FakeTensorMode:
+    """Returns a mode whose tensors raise if a kernel asks for their address, which is null."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
 
 
 def pin(module: nn.Module) -> None:

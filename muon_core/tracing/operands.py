@@ -30,7 +30,7 @@ def are_factors(product: Node, data: Collection[Node], held: Held) -> bool:
     meetings = [(x, user) for x, user in steps if user in data and not passes(x, user)]
     # Rows that are looked up in `table @ w` are those of the table, projected. An adapter is added.
     sums = (user for _, user in steps if user.op is Op.ADD and user not in data)
-    is_added = any(all(map(held.get, total.operands)) for total in sums)
+    is_added = any(held.get(x) for total in sums for x in total.operands)
     return bool(meetings) and all(
         is_added if is_lookup(x, user) else _is_weight_in(x, user) for x, user in meetings
     )
@@ -91,6 +91,15 @@ def matrix_side(
     """Says which operand projects the other. Without evidence it is the second, as in `x @ w`."""
     first, second = (_evidence(product, side, data, learned, held) for side in (0, 1))
     return 0 if first > second else 1
+
+
+def scales_noise(node: Node, user: Node, held: Held) -> bool:
+    """Says whether an operand is `sigma * noise` in a noisy weight, `mean + sigma * noise`."""
+    if user.op is not Op.ADD or node.op is not Op.MULTIPLY:
+        return False
+    has_noise = any(not held[x] and x.shape == user.shape for x in node.operands)
+    means = (x for x in user.operands if x is not node)
+    return has_noise and any(x.op is Op.PARAMETER and x.shape == user.shape for x in means)
 
 
 def is_kernel(node: Node) -> bool:

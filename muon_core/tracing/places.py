@@ -1,7 +1,7 @@
 """Finds the heads and the routers among the layers, from where their results go."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from muon_core.tracing import operands, paths
 from muon_core.tracing.flow import Flow
@@ -26,6 +26,8 @@ class Places:
         hidden = [x for node, x in self._layers.items() if flow.readers[node] & ~flow.scorers]
         self._hidden_sizes = {x.fan_out for x in hidden}
         self._hidden_sizes |= {x.fan_in for x in hidden if x.reads in weights.hidden}
+        # A branch that refines a prediction, as a vocoder's last network does, ends with a head.
+        self._predictions = {x for x in map(flow.roots.__getitem__, outputs) if self._narrows(x)}
 
     def roles(self) -> dict[Node, str]:
         """Returns the role of each layer that is not hidden."""
@@ -42,7 +44,8 @@ class Places:
         # Graph attention scores the very outputs that it averages.
         if flow.readers[node] & ~flow.scorers or (flow.readers[node] and self._is_wide(node)):
             return None
-        if any(self._hides(node, *step) for step in paths.steps(node, flow.passes)):
+        steps = [step for step in paths.steps(node, flow.passes) if not flow.bit(step[1])]
+        if any(self._hides(node, *step) for step in steps) or self._is_feature(node, steps):
             return None
         after = {user for _, user in paths.steps(node, lambda _, user: not flow.bit(user))}
         later = set(filter(flow.bit, after))
@@ -67,7 +70,7 @@ class Places:
         """Says whether a choice picks or weighs something else, as k-max pooling does not."""
         flow, weights = self._flow, self._weights
         for node, user in paths.steps(choice, lambda _, user: user not in self._layers):
-            if user.op is Op.ONE_HOT or (user.op is Op.GATHER and weights.held[user.operands[0]]):
+            if user.op is Op.GATHER and weights.held[user.operands[0]]:
                 return True
             if user.op in (Op.MULTIPLY, Op.PRODUCT, Op.GATHER, Op.UNKNOWN):
                 others = (x for x in flow.activations(user) if x is not node)
@@ -80,25 +83,52 @@ class Places:
     def _hides(self, layer: Node, node: Node, user: Node) -> bool:
         """Says whether a step after the last layer shows that it is still part of a backbone."""
         weights, flow = self._weights, self._flow
-        if flow.bit(user):
-            return False
         if user.op is Op.MIX or self._joins_stream(layer, node, user) or self._is_gate(user):
             return True
         others = [x for x in user.operands if x in weights.learned and x is not node]
         if node not in weights.data and not weights.data.isdisjoint(others):
             return True  # It computes a filter or a bias from constants.
-        if user.op in (Op.PRODUCT, Op.MULTIPLY) and any(map(flow.is_looked_up, others)):
+        rows = (x for x in others if flow.is_looked_up(x))
+        if user.op in (Op.PRODUCT, Op.MULTIPLY) and any(x.shape[-1:] > (1,) for x in rows):
             return True  # Those rows are the head.
-        if user.op is Op.CONVOLUTION and not weights.data.issuperset(others):
-            return self._is_wide(layer)  # It is depthwise, and a head may end with one.
         if user.op is Op.PRODUCT and user.detail[0].summed and user not in self._layers:
             is_weight = not weights.data.issuperset(others)
-            is_rectified = any(x.op is Op.RECTIFY for x in paths.reached(user, paths.LINEAR))
             attends = others and not flow.readers[layer] and operands.is_in_attention(user)
-            return is_weight or is_rectified or bool(attends)
-        if user.op is Op.RECTIFY:
-            return self._layers[layer].fan_out in self._hidden_sizes
-        return user.op is Op.MULTIPLY and self._is_norm(layer, node, user) and self._is_wide(layer)
+            return is_weight or bool(attends)
+        return False
+
+    def _is_feature(self, layer: Node, steps: Sequence[tuple[Node, Node]]) -> bool:
+        """Says whether a last result is treated as a hidden one is. A head may show one sign."""
+        data, learned = self._weights.data, self._weights.learned
+        width, users = self._layers[layer].fan_out, [user for _, user in steps]
+        joins = (user for user in users if user.op in (Op.ADD, Op.MULTIPLY))
+        corrects = any(self._is_raw(layer, x, user) for user in joins for x in user.operands)
+        if corrects or width <= _COORDINATES:
+            return False  # A mask or a correction for the input.
+        is_normed = any(self._is_norm(layer, *step) for step in steps)
+        is_filtered = any(user.op is Op.CONVOLUTION for user in users)  # Depthwise.
+        is_matched = any(
+            user.op is Op.PRODUCT and any(x is not node and x in data for x in user.operands)
+            for node, user in steps
+            if learned.issuperset(user.operands)
+        )
+        is_rectified = any(user.op is Op.RECTIFY for user in users)
+        if is_rectified and (is_normed or is_matched or width in self._hidden_sizes):
+            return True
+        return (is_normed or is_filtered) and self._is_wide(layer)
+
+    def _is_raw(self, layer: Node, node: Node, user: Node) -> bool:
+        """Says whether an operand is the input or an earlier prediction, entry for entry."""
+        source = paths.unarranged(node)
+        is_input = source in self._weights.data and source not in self._weights.learned
+        is_input |= user.op is Op.ADD and self._flow.roots[node] in self._predictions - {layer}
+        return is_input and math.prod(source.shape) >= math.prod(user.shape)
+
+    def _narrows(self, node: Node) -> bool:
+        """Says whether a value is the result of a layer that narrows a hidden one, or several."""
+        parts = self._flow.activations(node) if node.op is Op.CONCATENATE else [node]
+        found = [self._layers.get(self._flow.roots[x]) for x in parts]
+        return all(x and x.fan_out < x.fan_in and x.reads in self._weights.hidden for x in found)
 
     def _is_wide(self, node: Node) -> bool:
         layer = self._layers[node]
@@ -106,7 +136,7 @@ class Places:
 
     def _is_norm(self, layer: Node, node: Node, user: Node) -> bool:
         """Says whether a step applies the gain of a norm. Logits are scaled without a norm."""
-        gains = filter(self._weights.is_weight, user.operands)
+        gains = filter(self._weights.is_weight, user.operands if user.op is Op.MULTIPLY else ())
         if all(math.prod(x.shape) % self._layers[layer].fan_out for x in gains):
             return False
         bent = (x for _, x in paths.steps(layer, self._flow.passes) if x.op is Op.ENTRYWISE)
@@ -120,10 +150,10 @@ class Places:
         if fan_out <= _COORDINATES and fan_in > _COORDINATES * fan_out:
             return False
         # The branch may read the state beside something else, as a graph network's update does.
-        is_alike = fan_out <= fan_in <= 4 * fan_out and user.op is Op.ADD
+        is_alike = user.op is Op.ADD and fan_in in range(fan_out, 5 * fan_out, fan_out or 1)
         branch = flow.before[layer] & (-1 if is_alike else flow.reading[fan_out])
         others = (x for x in flow.activations(user) if x is not node)
-        roots = (root for x in others for root in flow.terms(x, layer))
+        roots = {root for x in others for root in flow.terms(x, layer)} - self._predictions
         return any(x in self._weights.learned and flow.readers[x] & branch for x in roots)
 
     def _is_gate(self, node: Node) -> bool:
@@ -155,11 +185,14 @@ class Places:
 
     def _chain(self, node: Node) -> list[Node]:
         """Returns the layers, and perhaps the lookup, of which a layer reads a linear function."""
-        first = self._flow.roots[self._layers[node].reads]
-        is_source = first in self._layers or first in self._weights.lookups
-        if not is_source or node not in paths.reached(first, paths.LINEAR - {Op.ADD}):
-            return []
-        return [first, *(self._chain(first) if first in self._layers else [])]
+        chain = []
+        while node in self._layers:
+            first = self._flow.roots[self._layers[node].reads]
+            is_source = first in self._layers or first in self._weights.lookups
+            if not is_source or node not in paths.reached(first, paths.LINEAR - {Op.ADD}):
+                break
+            chain.append(node := first)
+        return chain
 
     def _are_added(self, a: Node, b: Node) -> bool:
         sums = [{x for x in paths.reached(x, paths.LINEAR) if x.op is Op.ADD} for x in (a, b)]

@@ -98,6 +98,8 @@ class Weights:
                     self.uses[piece.source].add(ENTRY_BY_ENTRY)
                 elif node.op is Op.RESHAPE:
                     found.append(piece)
+                elif not piece.summed and operands.scales_noise(x, node, self.held):
+                    self.uses[piece.source].add(ENTRY_BY_ENTRY)
                 elif moved := piece.moved(x.shape, node.shape, pieces.origins(x, node)):
                     found.append(moved)
                 else:

@@ -1,4 +1,4 @@
-"""Unrolls torch's own control flow, whose bodies a dispatch mode would not see."""
+"""Spells out what a dispatch mode would not see: torch's control flow, and a product's batch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from muon_torch import private
 
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 Body = Callable[..., Any]
 
 
@@ -21,7 +22,17 @@ class Unrolling(TorchFunctionMode):
         if isinstance(func, private.HigherOrderOperator) and func.name() in _UNROLLED:
             with self:
                 return _UNROLLED[func.name()](*args, **kwargs or {})
+        if func in _PRODUCTS and len(args) == 2:
+            args = _with_batch(*args)
         return func(*args, **kwargs or {})
+
+
+def _with_batch(a: Any, b: Any) -> tuple[Any, Any]:
+    """Keeps torch from folding a stack of matrices into one, as it does if `a` has a gradient."""
+    is_dense = all(torch.is_tensor(x) and x.layout is torch.strided for x in (a, b))
+    if is_dense and not b.is_nested and 1 < a.ndim <= b.ndim == 3 and a.shape[:-2].numel() == 1:
+        a = a.expand(len(b), -1, -1)
+    return a, b
 
 
 def _scan(

@@ -156,6 +156,12 @@ def _scatter(graph: Graph, call: Call) -> Node:
     return graph.add(Op.ADD if adds else Op.ENTRYWISE, [call.x, written], shape)
 
 
+@translates("addcmul")
+def _multiply_add(graph: Graph, call: Call) -> Node:
+    product = graph.add(Op.MULTIPLY, call.operands[1:], call.shapes[0])
+    return graph.add(Op.ADD, [call.x, product], call.shapes[0])
+
+
 @translates("sort")
 def _sort(graph: Graph, call: Call) -> Sequence[Node]:
     """Only its indices choose. Sparsemax sorts to find a threshold."""

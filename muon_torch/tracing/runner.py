@@ -59,7 +59,7 @@ class Runner:
     def __init__(self, device: torch.device, wants_values: bool) -> None:
         self.has_guessed = False
         self.device, self._wants_values = device, wants_values
-        self._mode = private.FakeMode(allow_non_fake_inputs=True)
+        self._mode = private.fake_mode()
         self._stand_ins: Any = WeakIdKeyDictionary()
         self._fresh: Any = weakref.WeakSet()  # The storages that the pass has made.
         self._stale: Any = weakref.WeakSet()  # Real ones to which it has written no real values.

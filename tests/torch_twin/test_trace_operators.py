@@ -1,6 +1,7 @@
 """`trace` follows a parameter's axes through torch's operators, and is silent where it cannot."""
 
-import numpy as np
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,7 +52,7 @@ class Opaque(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, w):
         y = x.new_empty(len(x), w.shape[1])
-        np.copyto(y.numpy(), 1)
+        ctypes.memset(y.data_ptr(), 0, y.nbytes)
         return y
 
 
@@ -95,6 +96,7 @@ USES = {
     "mapped over both": ((3, 8, 5), torch.vmap(torch.matmul), STACK),
     "mapped over examples": ((8, 5), torch.vmap(torch.matmul, (0, None)), IN_OUT),
     "ensemble": ((2, 8, 5), lambda x, w: x.expand(2, 3, 8) @ w, STACK),
+    "ensemble after a trunk": ((2, 8, 5), lambda x, w: (x * w.mean()) @ w, STACK),
     "bilinear": ((5, 8, 8), lambda x, w: F.bilinear(x, x, w), Rule(inputs=(1, 2))),
     "complex pairs": (
         (8, 5, 2),
@@ -202,6 +204,14 @@ def test_a_kernel_that_is_computed(name):
 def test_a_parametrization(wrap, name):
     check_hidden(lambda m, x: m.f(x), X, {"f": wrap(nn.Linear(8, 5))}, **{name: MUON})
     check(Net(lambda m, x: m.f(x), f=wrap(nn.Linear(8, 5))), X, **{name: ADAMW})
+
+
+@pytest.mark.parametrize("noisy", [lambda mean, a, b: mean + a * b, torch.addcmul])
+def test_the_scale_of_a_weights_noise_is_used_entry_by_entry(noisy):
+    def forward(m, x):
+        return F.linear(x, noisy(m.mean, m.spread.exp(), torch.randn(5, 8)))
+
+    check_hidden(forward, X, {"mean": (5, 8), "spread": (5, 8)}, spread=ADAMW)
 
 
 def test_lora_on_stacked_experts():

@@ -113,6 +113,22 @@ def test_a_head_that_refines_boxes():
     check(model, X, last=ADAMW)
 
 
+def test_a_head_that_refines_a_prediction():
+    model = after_trunk(lambda m, h: (y := m.a(h), y + m.f(y)), a=Linear(16, 8), f=mlp(8, 16, 8))
+    check(model, X, f__2=ADAMW)
+
+
+def test_a_normalised_and_rectified_mask_for_the_input():
+    layers = nn.Sequential(Linear(6, 5), nn.Tanh(), Linear(5, 6), nn.BatchNorm1d(6), nn.ReLU())
+    check(Net(lambda m, x: m.f(x) * x, f=layers), X, f__2=ADAMW)
+    check(layers, X)
+
+
+def test_features_that_a_head_is_matched_with():
+    parts = {"a": Linear(16, 7), "out": Linear(16, 7)}
+    check(after_trunk(lambda m, h: m.out(h) @ m.a(h).relu().T, **parts), X, out=ADAMW)
+
+
 def test_a_head_that_corrects_the_input():
     check(Net(lambda m, x: x + m.f(x), f=mlp(6, 16, 6)), X, f__2=ADAMW)
 
@@ -232,6 +248,7 @@ NO_ROUTERS = {
     "k-max pooling": lambda h: h.topk(2, dim=1).values,
     "maximum": lambda h: h.max(1).values,
     "sparsemax": lambda h: (h - h.sort().values.cumsum(-1).mean(-1, True)).clamp(min=0),
+    "sampled state": lambda h: F.gumbel_softmax(h, hard=True),
     "neighbours": lambda h: h[0][(h[0, :, None] - h[0]).square().sum(-1).topk(2).indices],
 }
 
