@@ -57,7 +57,7 @@ test-releases: install ## resume what each release stored, in every format
 	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) $(PYTEST) -m "stored and not slow" $(STORED) $(ARGS)
 
 test-census: $(VENV)/.census ## route a sample of the census; test-slow has all of it
-	$(ONE_THREAD) $(PY) -m pytest -m census tests/census $(ARGS)
+	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) -m pytest -m census tests/census $(ARGS)
 
 test-newest: newest $(NEWEST)/.cuda ## run the quick JAX tests on the newest JAX, without torch
 	$(ONE_THREAD) JAX_PLATFORMS=cpu $(NEWEST)/bin/python $(PYTEST) \
@@ -92,8 +92,8 @@ test-gpu: gpu-environment ## check and time both twins on a GPU, with the torch 
 tune: ## sweep the kernels' tiles on a GPU, with the torch that PYTHON has
 	TRITON_INTERPRET=0 $(PYTHON) -m benchmarks.tune
 
-census: $(VENV)/.census $(filter $(ARGS:%=$(VENV)/.census-%),$(HALVES)) ## route real models and judge the result; ARGS may name a half, development or held_out
-	$(ONE_THREAD) $(PY) -m tests.census $(ARGS)
+census: $(VENV)/.census $(filter $(ARGS:%=$(VENV)/.census-%),$(HALVES)) ## judge the routes of real models; for a half, ARGS=development or held_out
+	$(ONE_THREAD) JAX_PLATFORMS=cpu $(PY) -m tests.census $(ARGS)
 
 lint: install ## check style and types
 	$(PY) -m ruff check

@@ -1,0 +1,125 @@
+"""Each model of each half keeps its result. One that gets better leaves the list of misses."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.census.traced.judge import RAISES, RIGHT, WRONG, Score
+
+CENSUS = Path(__file__).parents[1]
+SAMPLE = "haiku", "peft"  # The development environment has both.
+SIZES = {"development": 175}
+# Where the defaults differ from trace.
+DEFAULTS = {
+    "development": {
+        "brax/ppo": WRONG,
+        "brax/sac": WRONG,
+        "brax/vision": WRONG,
+        "d3rlpy/implicit_quantiles": WRONG,
+        "d3rlpy/decision_transformer": WRONG,
+        "deepctr_torch/dcn": RAISES,
+        "deepctr_torch/dcn_mix": RAISES,
+        "deepctr_torch/autoint": WRONG,
+        "denoising_diffusion_pytorch/unet": RAISES,
+        "denoising_diffusion_pytorch/karras": RAISES,
+        "effdet/efficientdet": WRONG,
+        "effdet/mobiledet": WRONG,
+        "evojax/attention_neuron": WRONG,
+        "facenet_pytorch/proposals": WRONG,
+        "facenet_pytorch/boxes_and_landmarks": WRONG,
+        "haiku/vq_vae": WRONG,
+        "jax_resnet/resnext": WRONG,
+        "jax_resnet/resnest": WRONG,
+        "jumanji/travelling_salesman": WRONG,
+        "kornia/rtdetr": WRONG,
+        "kornia/hardnet": WRONG,
+        "kornia/disk": WRONG,
+        "neuralforecast/n_hits": WRONG,
+        "neuralforecast/patch_tst": WRONG,
+        "neuralforecast/temporal_fusion": WRONG,
+        "neuralforecast/deep_ar": WRONG,
+        "neuralforecast/inverted_transformer": WRONG,
+        "pfrl/rainbow": WRONG,
+        "pfrl/a3c": WRONG,
+        "pytorch_tabnet/classifier": WRONG,
+        "pytorch_tabnet/pretraining": WRONG,
+        "pytorch_tcn/tagger": WRONG,
+        "recurrentgemma/hybrid": WRONG,
+        "recurrentgemma/hawk": WRONG,
+        "segment_anything/sam": WRONG,
+        "snac/codec": WRONG,
+        "speechbrain/ecapa": WRONG,
+        "speechbrain/xvector": WRONG,
+        "stable_baselines3/ppo": WRONG,
+        "stable_baselines3/ppo_recurrent": WRONG,
+        "stable_baselines3/quantile_dqn": WRONG,
+        "tabm/default": WRONG,
+        "tabm/periodic_embeddings": WRONG,
+        "timesfm/forecaster": WRONG,
+        "torch_geometric/gcn": WRONG,
+        "torch_geometric/sage": WRONG,
+        "torch_geometric/gin": WRONG,
+        "torch_geometric/gated": RAISES,
+        "torch_geometric_temporal/astgcn": RAISES,
+        "torchaudio/wav2letter": WRONG,
+        "torchfm/interactions": WRONG,
+        "torchgeo/land_cover": WRONG,
+        "torchrl/noisy_dqn": WRONG,
+        "torchrl/agents": WRONG,
+        "vit_pytorch/vit": WRONG,
+        "vit_pytorch/class_attention": WRONG,
+        "vit_pytorch/distilled": WRONG,
+        "vit_pytorch/masked_autoencoder": WRONG,
+        "x_transformers/memories": RAISES,
+        "x_transformers/continuous": WRONG,
+    }
+}
+# Where trace differs from the labels.
+TRACE = {
+    "development": {
+        "kornia/face_detector": WRONG,
+        "openunmix/separator": WRONG,
+        "pytorch_tabnet/classifier": WRONG,
+        "snac/codec": WRONG,
+        "torchrl/noisy_dqn": WRONG,
+    }
+}
+
+
+def census(half, names, folder):
+    """Returns each model's result. The half's packages stay in a process of their own."""
+    output = folder / "results.json"
+    command = [sys.executable, "-m", "tests.census", half, *names, "--json", output]
+    subprocess.run(command, cwd=CENSUS.parents[1], check=True)
+    return {result["name"]: result for result in json.loads(output.read_text())}
+
+
+def check(half, results):
+    for failure in ("broken", "misfit"):
+        assert {name: x[failure] for name, x in results.items() if x[failure]} == {}
+    for field, known in (("defaults", DEFAULTS), ("trace_by_labels", TRACE)):
+        outcomes = {name: Score(**x[field]).outcome for name, x in results.items() if x[field]}
+        misses = {name: outcome for name, outcome in outcomes.items() if outcome != RIGHT}
+        assert misses == {name: x for name, x in known[half].items() if name in results}, field
+
+
+@pytest.mark.census
+def test_a_sample(tmp_path):
+    results = census("development", SAMPLE, tmp_path)
+    assert len(results) == 10
+    check("development", results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("half", sorted(x.parent.name for x in CENSUS.glob("*/requirements.txt")))
+def test_a_half(half, tmp_path):
+    results = census(half, (), tmp_path)
+    assert len(results) == SIZES[half]
+    assert {*DEFAULTS[half], *TRACE[half]} <= results.keys()
+    check(half, results)
+    # The judge must not pass the defaults by allowing everything.
+    scores = [x["defaults"] for x in results.values() if x["defaults"]]
+    assert sum(x["open_tensors"] for x in scores) < 0.1 * sum(x["tensors"] for x in scores)
