@@ -24,19 +24,29 @@ class Sides(NamedTuple):
         cls, piece: Piece, shape: Shape, summed: Collection[int], batch: Collection[int]
     ) -> "Sides | None":
         """Reads a piece of a weight of `shape`, or returns None if its axes were lost."""
+        factor = cls._of_factor(piece, inputs_lead=0 in summed)
         if (axes := piece.by_axis(shape)) is None:
-            return None
+            return factor
         free = [axis for axis in range(len(shape)) if axis not in (*summed, *batch)]
         inputs, outputs, shared = (
             own(x for axis in side for x in axes[axis]) for side in (summed, free, batch)
         )
         # What joins the factors of a merged weight is the side that each of them lacks.
         inner = list(piece.summed)
-        if inputs and outputs:
-            return cls(inputs, outputs, sum(inner, shared + piece.dropped))
+        if inputs and outputs:  # A factor's product may be cut anyhow, as into a kernel.
+            return factor or cls(inputs, outputs, sum(inner, shared + piece.dropped))
         if inner and not outputs:
             outputs = inner.pop(0)
         return cls(sum(inner, inputs), outputs, shared + piece.dropped)
+
+    @classmethod
+    def _of_factor(cls, piece: Piece, inputs_lead: bool) -> "Sides | None":
+        """Reads one of two matrices whose product is the weight, from its place in that product."""
+        if not len(piece.source.shape) == piece.rank == 2 or len(piece.summed) != 1:
+            return None
+        outer, inner = own(piece.factors), piece.summed[0]
+        is_input = (piece.factors[0].axis is not None) == inputs_lead
+        return cls(outer, inner, piece.dropped) if is_input else cls(inner, outer, piece.dropped)
 
     def matrix(self, shape: Shape) -> Matrix | None:
         """Returns the rule for a parameter of `shape`, or None if no rule can say this.
@@ -75,4 +85,5 @@ def _rule(parts: list[list[tuple[str, int]]], whole: str, split: str) -> Matrix 
     if len(batches) > 1:
         return None
     count, repeats = (runs[batches[0]][1], runs[0][1] if batches[0] else 1) if batches else (1, 1)
-    return Matrix(*(x[0] if len(x) == 1 else x for x in (inputs, outputs)), count, repeats)
+    first, second = (x[0] if len(x) == 1 else x for x in (inputs, outputs))
+    return Matrix(first, second, count, repeats)

@@ -26,7 +26,6 @@ class Places:
         hidden = [x for node, x in self._layers.items() if flow.readers[node] & ~flow.scorers]
         self._hidden_sizes = {x.fan_out for x in hidden}
         self._hidden_sizes |= {x.fan_in for x in hidden if x.reads in weights.hidden}
-        # A branch that refines a prediction, as a vocoder's last network does, ends with a head.
         self._predictions = {x for x in map(flow.roots.__getitem__, outputs) if self._narrows(x)}
 
     def roles(self) -> dict[Node, str]:
@@ -70,14 +69,12 @@ class Places:
         """Says whether a choice picks or weighs something else, as k-max pooling does not."""
         flow, weights = self._flow, self._weights
         for node, user in paths.steps(choice, lambda _, user: user not in self._layers):
-            if user.op is Op.GATHER and weights.held[user.operands[0]]:
-                return True
-            if user.op in (Op.MULTIPLY, Op.PRODUCT, Op.GATHER, Op.UNKNOWN):
+            if user.op in (Op.MULTIPLY, Op.PRODUCT, Op.UNKNOWN):
                 others = (x for x in flow.activations(user) if x is not node)
                 if any(x in weights.learned and flow.roots[x] is not layer for x in others):
                     return True
-                if user.op is Op.GATHER and node is not user.operands[0]:
-                    return flow.roots[user.operands[0]] is not layer
+            if user.op is Op.GATHER and flow.roots[user.operands[0]] is not layer:
+                return True
         return False
 
     def _hides(self, layer: Node, node: Node, user: Node) -> bool:
@@ -145,15 +142,16 @@ class Places:
     def _joins_stream(self, layer: Node, node: Node, user: Node) -> bool:
         """Says whether a result is added to, or gates, the hidden state that it was made from."""
         flow, (_, fan_in, fan_out, _) = self._flow, self._layers[layer]
-        if user.op not in _JOINS or (user.op is Op.OTHER and user.shape != node.shape):
-            return False
-        if fan_out <= _COORDINATES and fan_in > _COORDINATES * fan_out:
+        is_loss = user.op is Op.OTHER and user.shape != node.shape
+        if user.op not in _JOINS or is_loss or 0 < fan_out <= _COORDINATES:
             return False
         # The branch may read the state beside something else, as a graph network's update does.
         is_alike = user.op is Op.ADD and fan_in in range(fan_out, 5 * fan_out, fan_out or 1)
         branch = flow.before[layer] & (-1 if is_alike else flow.reading[fan_out])
         others = (x for x in flow.activations(user) if x is not node)
-        roots = {root for x in others for root in flow.terms(x, layer)} - self._predictions
+        roots = [root for x in others for root in flow.terms(x, layer)]
+        # A branch that refines a prediction, as a vocoder's last network does, ends with a head.
+        roots = [x for x in roots if user.op is not Op.ADD or not self._narrows(x)]
         return any(x in self._weights.learned and flow.readers[x] & branch for x in roots)
 
     def _is_gate(self, node: Node) -> bool:

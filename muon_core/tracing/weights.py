@@ -45,6 +45,7 @@ class Weights:
         self.layers: dict[Node, Layer] = {}
         self.lookups: set[Node] = set()
         self.hidden: set[Node] = set()
+        self._opaque: set[Node] = set()  # What an unknown operation has made of weights.
         self.uses: dict[Node, set[str]] = collections.defaultdict(set)
         for node in graph.nodes:
             if node.op is Op.INPUT or not self.data.isdisjoint(node.operands):
@@ -54,6 +55,9 @@ class Weights:
         for node in graph.nodes:
             if node.op is Op.INPUT or not self.active.isdisjoint(node.operands):
                 self.active.add(node)
+            is_opaque = node.op is Op.UNKNOWN and any(self.held[x] for x in node.operands)
+            if node not in self.data and (is_opaque or not self._opaque.isdisjoint(node.operands)):
+                self._opaque.add(node)
             self._read(node)
             is_made = node in self.layers or node in self.lookups
             if is_made or not self.hidden.isdisjoint(node.operands):
@@ -115,6 +119,7 @@ class Weights:
     def _use(self, node: Node, used: Iterable[Node], how: str) -> None:
         """Notes a use that makes an activation."""
         self.active.add(node)
+        how = UNREADABLE if node in self._opaque else how
         for piece in (piece for x in used for piece in self.held[x]):
             self.uses[piece.source].add(how)
 

@@ -46,12 +46,12 @@ def _scan(
     return [*carry, *map(torch.stack, zip(*rows, strict=True))]
 
 
-def _map(body: Body, xs: Sequence[Tensor], others: Any) -> Any:
+def _map(body: Body, xs: Sequence[Tensor], others: Any, **_: Any) -> Any:
     rows = [body(*x, *others) for x in zip(*xs, strict=True)]
     return private.map_leaves(lambda *x: torch.stack(x), *rows)
 
 
-def _cond(_: Any, first: Body, second: Body, operands: Any) -> Any:
+def _cond(_: Any, first: Body, second: Body, operands: Any, **__: Any) -> Any:
     """Takes both branches."""
     others = iter(private.leaves(second(*operands)))
 

@@ -90,9 +90,10 @@ class Recorder(private.DispatchMode):
             read.update(node.operands if node in read else ())
         # An argument may serve only the backward pass. A kernel fills a tensor that was empty.
         is_filled = any(x.op is Op.CONSTANT for x in read.difference(given))
-        if is_filled and any(x not in read and math.prod(x.shape) > 1 for x in given):
+        unseen = [x for x in given if x not in read and math.prod(x.shape) > 1]
+        if is_filled and unseen:
             for x, node in results:
-                self._bind(x, self.graph.add(Op.UNKNOWN, [*given, node], node.shape))
+                self._bind(x, self.graph.add(Op.UNKNOWN, [*unseen, node], node.shape))
         return result
 
     def _operand(self, x: Tensor) -> Node:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import muon_torch
@@ -140,6 +140,21 @@ def test_a_product_that_is_not_understood_still_hides_the_layer_before_it(use):
     check(Net(lambda m, x: use(m.f(x), m.w), f=nn.Linear(8, 5), w=(5, 5)), X, w=NO_RULE)
 
 
+def test_what_is_added_to_a_weight_that_is_not_understood_gets_no_rule():
+    parts = {"w": (8, 8), "delta": (8, 8)}
+    check_hidden(lambda m, x: x @ (m.w.inverse() + m.delta), X, parts, w=NO_RULE, delta=NO_RULE)
+
+
+def test_a_parametrization_that_the_pass_puts_on_and_takes_off():
+    def forward(m, x):
+        parametrize.register_parametrization(m.f, "weight", nn.Identity())
+        y = m.f(x)
+        parametrize.remove_parametrizations(m.f, "weight", leave_parametrized=False)
+        return y
+
+    check_hidden(forward, X, {"f": nn.Linear(8, 5)})
+
+
 def test_layers_between_spikes_are_hidden():
     model = Net(
         lambda m, x: Sign.apply(m.b(Sign.apply(m.a(x)))), a=nn.Linear(8, 8), b=nn.Linear(8, 3)
@@ -212,6 +227,15 @@ def test_the_scale_of_a_weights_noise_is_used_entry_by_entry(noisy):
         return F.linear(x, noisy(m.mean, m.spread.exp(), torch.randn(5, 8)))
 
     check_hidden(forward, X, {"mean": (5, 8), "spread": (5, 8)}, spread=ADAMW)
+
+
+@pytest.mark.parametrize("width", [6, 5])
+def test_factors_whose_product_is_cut_into_a_kernel(width):
+    def forward(m, x):
+        return F.conv2d(x, m.w + (m.b @ m.a).view(m.w.shape))
+
+    parts = {"w": (width, 4, 3, 3), "a": (6, 12), "b": (3 * width, 6)}
+    check_hidden(forward, IMAGE, parts, w=CONV)
 
 
 def test_lora_on_stacked_experts():

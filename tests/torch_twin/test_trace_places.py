@@ -118,6 +118,12 @@ def test_a_head_that_refines_a_prediction():
     check(model, X, f__2=ADAMW)
 
 
+@pytest.mark.parametrize("classes", [2, 14])
+def test_a_head_with_a_shortcut(classes):
+    parts = {"a": Linear(16, classes), "out": Linear(classes, classes)}
+    check(after_trunk(lambda m, h: (y := m.a(h).relu()) + m.out(y), **parts), X, out=ADAMW)
+
+
 def test_a_normalised_and_rectified_mask_for_the_input():
     layers = nn.Sequential(Linear(6, 5), nn.Tanh(), Linear(5, 6), nn.BatchNorm1d(6), nn.ReLU())
     check(Net(lambda m, x: m.f(x) * x, f=layers), X, f__2=ADAMW)
@@ -242,6 +248,15 @@ def test_a_router_feeds_a_top_k(mix, device):
     parts = {"before": Linear(16, 8), "r": Linear(8, 4), "experts": (4, 16, 16)}
     model = after_trunk(forward, out=Linear(16, 9), **parts).to(device)
     check(model, X, r=ADAMW, out=ADAMW, experts=Rule(inputs=1, outputs=2))
+
+
+def test_a_router_whose_gates_are_gathered():
+    def forward(m, h):
+        scores = m.r(h).sigmoid()
+        return m.out(m.expert(h) * scores.gather(1, scores.argsort()[:, :1]))
+
+    parts = {"r": Linear(16, 4), "expert": Linear(16, 16), "out": Linear(16, 9)}
+    check(after_trunk(forward, **parts), X, r=ADAMW, out=ADAMW)
 
 
 NO_ROUTERS = {
