@@ -6,7 +6,6 @@ import hashlib
 import importlib
 import itertools
 import logging
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -81,24 +80,6 @@ def tensor_stores(module: nn.Module) -> tuple[Any, Any]:
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """Returns the hooks that run before a module's forward pass, and after it."""
     return module._forward_pre_hooks, module._forward_hooks
-
-
-@contextlib.contextmanager
-def around_functions(around: Callable[..., Any]) -> Iterator[None]:
-    """Has this thread call each custom autograd function as `around(apply, *arguments)`."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-    thread = threading.get_ident()
-
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        own = super(base, cls).apply  # type: ignore[arg-type]
-        is_watched = threading.get_ident() == thread
-        return around(own, *args, **kwargs) if is_watched else own(*args, **kwargs)
-
-    base.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        del base.apply
 
 
 def fake_mode() -> FakeTensorMode:

@@ -16,7 +16,7 @@ from muon_torch import private
 from muon_torch.describe import facts, layers
 from muon_torch.placement import stand_ins
 from muon_torch.tracing import state
-from muon_torch.tracing.control import Unrolling
+from muon_torch.tracing.control import Unrolling, around_functions
 from muon_torch.tracing.recorder import Recorder
 from muon_torch.tracing.runner import Runner
 
@@ -117,7 +117,7 @@ def _run(
             _keep_local(module)
             if not all(map(private.has_values, module.parameters(recurse=False))):
                 private.pin(module)
-        with recorder, Unrolling(), private.around_functions(recorder.apply):
+        with recorder, Unrolling(), around_functions(recorder.apply):
             result = model(*inputs, **keywords)
         # A model may keep a result, such as its value estimate, as an attribute.
         outputs = recorder.made(state.tensors_in(result) + state.tensors_in(model, depth=0))

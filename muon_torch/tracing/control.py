@@ -1,6 +1,9 @@
-"""Spells out what a dispatch mode would not see: torch's control flow, and a product's batch."""
+"""Shows a trace what a dispatch mode misses: control flow, folded batches and custom functions."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +28,30 @@ class Unrolling(TorchFunctionMode):
         if func in _PRODUCTS and len(args) == 2:
             args = _with_batch(*args)
         return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def around_functions(around: Body) -> Iterator[None]:
+    """Has this thread run each custom autograd function as `around(forward, *arguments)`."""
+    thread = threading.get_ident()
+
+    def watched(forward: Body) -> Body:
+        @functools.wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            is_watched = threading.get_ident() == thread
+            return around(forward, *args, **kwargs) if is_watched else forward(*args, **kwargs)
+
+        return staticmethod(run)
+
+    with contextlib.ExitStack() as stack:
+        todo: list[Any] = torch.autograd.Function.__subclasses__()
+        while todo:
+            todo += (cls := todo.pop()).__subclasses__()
+            own = vars(cls).get("forward")
+            if isinstance(own, staticmethod) and not cls.__module__.startswith("torch."):
+                stack.callback(setattr, cls, "forward", own)
+                cls.forward = watched(cls.forward)
+        yield
 
 
 def _with_batch(a: Any, b: Any) -> tuple[Any, Any]:

@@ -24,8 +24,9 @@ _NAMES = {
         _euclidean_dist _?(flash|efficient|cudnn|flex)_attention\w*""",
     Op.CHOICE: "topk argsort argmax argmin kthvalue",
     Op.ENTRYWISE: r"""_log_softmax log_sigmoid_forward _?(log)?cum\w+ tri[lu] masked_fill rsub abs
-        set complex polar copysign floor_divide xlogy heaviside [gl][et] ne normal renorm special_\w+
-        \w*fake_quantize\w+ _fused_moving_avg\w+ linalg_(matrix_exp|householder_product|cross)""",
+        set complex polar copysign floor_divide xlogy heaviside [gl][et] ne normal renorm
+        special_\w+ \w*fake_quantize\w+ _fused_moving_avg\w+
+        linalg_(matrix_exp|householder_product|cross)""",
     Op.OTHER: r"""\w*max_(un)?pool\w+ \w+_loss\w* binary_cross_entropy\w* grid_sampler_\dd im2col
         col2im (pixel|channel)_(un)?shuffle diag_embed diagonal trace masked_select take
         _pack_padded_sequence segment_reduce _pdist_forward dist linalg_cholesky_ex""",

@@ -80,7 +80,7 @@ class Recorder(private.DispatchMode):
         return node
 
     def apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Calls a custom autograd function, which may run a kernel that no dispatcher sees."""
+        """Calls a custom autograd function, whose kernel the dispatcher may not see."""
         given = [self.node(self._runner.stand_in(x)) for x in tensors((args, kwargs))]
         first = len(self.graph.nodes)
         result = function(*args, **kwargs)
