@@ -152,8 +152,10 @@ class Muon(keras.optimizers.Optimizer):
     def _keep_whole(self, trained: list[Any]) -> None:
         """Adds a rule for each kernel that the saved run left whole, and the defaults split."""
         options = self._muon.options
-        router, whole = Router.of(options["rules"]), {}
-        for path, row in explain(trained, options["rules"], strict_rules=False).routes.items():
+        router, whole = Router.of(options["rules"], strict=options.get("strict_rules", True)), {}
+        for path, row in explain(
+            trained, options["rules"], strict_rules=router.strict
+        ).routes.items():
             given = next((rule for glob, rule in router.rules if globs.matches(glob, [path])), None)
             is_split = len(row.shape) == 2 and sum(count for count, *_ in row.matrices) > 1
             if is_split and not isinstance(given, Matrix):

@@ -72,6 +72,11 @@ def children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     return ((name, child) for name, child in module._modules.items() if child is not None)
 
 
+def child_slots(module: nn.Module) -> list[nn.Module | None]:
+    """Lists a module's children, with None for each that was removed."""
+    return [child for _, child in module._modules.items()]
+
+
 def tensor_stores(module: nn.Module) -> tuple[Any, Any]:
     """Returns the mappings that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers

@@ -1,15 +1,15 @@
 """Reads a whole model: its stacks of layers, each layer's axes, the roles, and last its heads."""
 
 import collections
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from muon_core.matrix import Matrix, sides
 from muon_core.routing import names, stacks
-from muon_core.routing.heads import Heads
 from muon_core.routing.layouts import LayerLayout, Layouts, usual
 from muon_core.routing.module_tree import ModuleTree, Shape
-from muon_core.routing.records import Conclusion, Param
+from muon_core.routing.records import IN_OUT, Conclusion, Param
 from muon_core.routing.roles import Roles
 
 
@@ -24,6 +24,7 @@ def read(
         scan_axis: The keyword of that name.
     """
     named = dict(zip(_unique_paths(params), params, strict=True))
+    named |= _adapted_layers(named)
     whole = ModuleTree({name: param.shape for name, param in named.items()}, masked)
     stacked = stacks.find(whole, {name: p.facts for name, p in named.items()}, scan_axis)
     kept = {
@@ -35,19 +36,33 @@ def read(
 
     reader = Layouts(layer, named, stacked)
     layouts = {name: _declared(name, p, kept[name], reader) for name, p in named.items()}
-    own = Roles(layer, named, layouts, stacked)
-    heads = Heads(layer, named, layouts, stacked, {name: own.read(name) for name in named})
+    roles = Roles(layer, named, layouts, stacked)
 
     conclusions = []
     for name, layout in layouts.items():
-        role = heads.settle(name)
+        role = roles.read(name)
         matrix, kind, split = layout or (None, None, None)
         matrix = matrix and _renumbered(matrix, dict(enumerate(kept[name])))
         if matrix is None and len(whole.shapes[name]) == 2:
             matrix = usual(named[name])  # For whoever sends a stack of vectors to Muon.
         undecayed = _is_undecayed(name, named[name], role, whole)
         conclusions.append(Conclusion(role, matrix, kind, split, stacked[name] or (), undecayed))
-    return conclusions
+    return conclusions[: len(params)]
+
+
+def _adapted_layers(named: Mapping[str, Param]) -> dict[str, Param]:
+    """Stands in for each layer of which only the two factors of its LoRA were given."""
+    factors = collections.defaultdict(list)
+    for name in sorted(named):
+        if (host := names.adapted(name)) is not None and len(named[name].shape) == 2:
+            factors[host].append(named[name])
+    found = {}
+    for host, (a, *rest) in factors.items():
+        if len(rest) == 1 and not any(names.child(host, x) in named for x in names.WEIGHTS):
+            left, right = (a, *rest)[:: 1 if usual(a) == IN_OUT else -1]
+            name = names.child(host, "kernel" if usual(a) == IN_OUT else "weight")
+            found[name] = dataclasses.replace(a, name=name, shape=(left.shape[0], right.shape[1]))
+    return found
 
 
 def _is_undecayed(name: str, param: Param, role: str | None, model: ModuleTree) -> bool:

@@ -1,203 +1,108 @@
-"""Which layers end a model, going by where each one sits and by what reads its outputs.
+"""Which layers end a model: those outside its blocks whose outputs no other layer reads."""
 
-A parameter tree has no order of execution. So a layer counts as read if another has as many inputs
-as it has outputs.
-"""
-
-import collections
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from muon_core.routing import layouts, names
-from muon_core.routing.layouts import Features
-from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, numbered, parent
-from muon_core.routing.names import EMBEDDING, GAIN, HEAD, TABLE
+from muon_core.routing import names
+from muon_core.routing.module_tree import ancestors, leaf, parent
+from muon_core.routing.names import HEAD
+from muon_core.routing.network import Network
 from muon_core.routing.records import Param
 
-# Outside the blocks, these names end a model: always; if the layer narrows; if nothing reads it.
-_LAST = re.compile(
-    r"actor|critic|policy|head_\w+|conv_out|output_projection|(action|policy|value)_(net|out|layer)"
-    r"|(\w+_)?logits?|\w+_classifier|class_predictor|cls_score|bbox_pred"
-)
-_LAST_IF_NARROW = re.compile(r"(final|out|last)_?conv|conv_(final|last)|outc")
-_LAST_IF_UNREAD = re.compile(r"out|final|last")
-# Words of a module that holds heads, and of layers that are no heads whatever their shapes.
-_PREDICTS = re.compile("head|predict|classif|logit|aux")
-_HIDDEN = re.compile(r".*(proj|hidden|adapter|pool|_fc).*")
-_PLAIN = re.compile(r"fc\d?|linear|out|output")
-# How many outputs a head may have for each token, since vocabularies are padded.
-_PADDING = 1.01
+LAST = "last layer"  # A head that only its place and its widths show.
+
+# Names decide what the widths leave open. The first two are of layers, the others of whole paths.
+_INNER = re.compile(r"hidden|up|down|wo|(up|down|gate|c|o)_proj")
+_FINAL = re.compile(r"(.*_)?(out(put)?|final|last)(_.*)?")
+_OUTERMOST = re.compile(r"(model\.)?(actor|critic|policy|head_\w+|output(_[a-z]+)?)\.\w+")
+_PREDICTS = re.compile(r"(?i)head|pred|class|logit|bbox|^fc\.")
+_EARLY = re.compile(r"(?i)encoder|backbone|embed|gate")
+
+_PADDING = 1.01  # How many outputs a head may have for each token.
+_ROUND = 32  # Hidden widths tend to be its multiples, and numbers of classes or actions do not.
 
 
-class Heads:
-    """Settles the heads of one model, whose shapes are those of single layers."""
+def find(
+    net: Network, params: Mapping[str, Param], named: Collection[str], vocabularies: Collection[int]
+) -> dict[str, str]:
+    """Returns `HEAD` or `LAST` for each head.
 
-    def __init__(
-        self,
-        model: ModuleTree,
-        params: Mapping[str, Param],
-        found: Mapping[str, layouts.LayerLayout | None],
-        stacked: Mapping[str, Shape | None],
-        roles: Mapping[str, str | None],
-    ) -> None:
-        """`roles` has what each parameter and its neighbours say."""
-        self._model, self._params, shapes = model, params, model.shapes
-        self._features = {n: Features.of(n, shapes[n], x) for n, x in found.items() if x}
-        # A model that is stacked as a whole is an ensemble, whose members have heads.
-        self._scanned = set() if all(stacked.values()) else {n for n in params if stacked[n]}
-        self._by_number: dict[str, dict[int, str]] = {}
-        for name in (*self._features, *model.masked):
-            if place := numbered(parent(name)):
-                self._by_number.setdefault(place[0], {})[place[1]] = name
-        self._ends = {stem: (min(x), max(x)) for stem, x in self._by_number.items()}
+    Args:
+        net: The model's layers.
+        params: Its parameters.
+        named: The layers that are called a head, or lie in a module that is.
+        vocabularies: The numbers of rows of its embeddings.
+    """
+    heads, ends = {}, []
+    for name, layer in net.layers.items():
+        facts, is_outermost = params[name].facts, _OUTERMOST.fullmatch(name)
+        if net.is_inside(name) or _INNER.fullmatch(leaf(parent(name))):
+            continue
+        later = net.later_readers(name, layer.outputs)
+        if is_outermost or layer.writes_image:
+            later = (x for x in later if net.before(name, x))
+        if name in named:
+            heads |= {} if _is_within_a_head(net, name, facts.feeds) else {name: HEAD}
+        elif facts.feeds or any(later):
+            continue
+        elif is_outermost or any(
+            layer.inputs < n <= layer.outputs <= n * _PADDING for n in vocabularies
+        ):
+            heads[name] = HEAD
+        elif net.is_fed(name) and not (net.is_read_reshaped(name) or net.is_read_unseen(name)):
+            is_likely = layer.writes_image or (layer.is_dense and _PREDICTS.search(name))
+            ends += [name] if is_likely or not facts.has_declared_heads else []
 
-        convolutions = [n for n, x in found.items() if x and x.layer == layouts.CONVOLUTION]
-        self._channels = {self._features[name].outputs for name in convolutions}
-        self._has_convolution = bool(convolutions) or any("conv" in x.lower() for x in model.masked)
+    unread = [name for name in ends if not _has_a_hidden_width(net, name)]
+    for name in unread:
+        is_odd = net.layers[name].outputs % _ROUND or _FINAL.fullmatch(names.words(name).layer)
+        if _PREDICTS.search(name) or (is_odd and not _EARLY.search(name)):
+            heads[name] = LAST
+    if any(map(_shows_a_head, params.values())):
+        return heads
+    # Weaker signs count if the model has no other end, and for the layer that it lists last.
+    last = [
+        x
+        for x in ends
+        if _may_project(net, x) and all(net.before(y, x) for y in net.layers if y != x)
+    ]
+    weak = [name for name in last if name in unread] if heads else unread or last
+    return dict.fromkeys(weak, LAST) | heads
 
-        layers = {
-            name: layer
-            for name, layer in self._features.items()
-            if roles[name] not in (EMBEDDING, TABLE) and names.adapted(name) is None
-            if layer.outputs > 1 or _words(name).is_weight
-        }
-        self._written = {x.outputs for x in layers.values()}
-        self._read = {x.inputs for x in layers.values()}
-        self._read |= {shapes[n][0] for n in params if roles[n] == GAIN and len(shapes[n]) == 1}
-        self._read_at_top = collections.Counter(
-            x.inputs for name, x in layers.items() if x.is_dense and not self._is_inside(name)
-        )
 
-        tables = [
-            name
-            for name, param in params.items()
-            if roles[name] == EMBEDDING and not layouts.is_known_layer(name, param)
-        ]
-        self._tables = {shapes[name] for name in tables if len({*shapes[name]}) > 1}
-        tokens = (n for n in tables if len(shapes[n]) == 2 and not re.search("pos|wpe", n))
-        self._vocabularies = {shapes[name][0] for name in tokens if shapes[name] in self._tables}
-        tied = (*tables, *(name for name, param in params.items() if param.facts.role == HEAD))
-        self._tied_heads = {parent(parent(x)) for name in tied for x in params[name].aliases}
+def _shows_a_head(param: Param) -> bool:
+    facts = param.facts
+    return facts.has_declared_heads or facts.role == HEAD or bool(facts.is_lookup and param.aliases)
 
-        self._roles = {name: role or self._by_name(name) for name, role in roles.items()}
-        self._declares = any(
-            p.facts.role == HEAD or (p.facts.is_lookup and p.aliases) for p in params.values()
-        )
-        self._has_head = any(
-            role == HEAD and not names.is_lone_fc(_words(n)) for n, role in self._roles.items()
-        )
 
-    def settle(self, name: str) -> str | None:
-        """Returns a parameter's role."""
-        role, param, layer = self._roles[name], self._params[name], self._features.get(name)
-        if layer is None or param.facts.role:
-            return role
-        if (base := names.adapted(name)) is not None:  # An adapter goes where its layer goes.
-            weight = next((x for x in self._model.children(base) if x in self._features), name)
-            return self.settle(weight) if names.adapted(weight) is None else role
-        if role == HEAD and names.is_lone_fc(_words(name)):
-            readers = self._read_at_top[layer.outputs] - (layer.inputs == layer.outputs)
-            is_hidden = readers or (self._has_head and layer.outputs in self._read)
-            return None if is_hidden else HEAD
-        if role in (HEAD, EMBEDDING) and self._is_hidden_within(name, role, layer):
-            return None
-        if role or not layer.is_dense:
-            return role
-        if self._scores_tokens(name, layer):
-            return HEAD
-        is_head = layer.outputs not in self._read and self._ends_the_model(name, layer)
-        return HEAD if is_head else None
-
-    def _by_name(self, name: str) -> str | None:
-        found, layer = _words(name), self._features.get(name)
-        if not found.is_weight or len(self._model.shapes[name]) < 2 or self._is_inside(name):
-            return None
-        if _LAST.fullmatch(found.layer) and not self._is_followed(name):
-            return HEAD
-        is_narrow = layer is not None and layer.outputs < layer.inputs
-        if is_narrow and any(map(_LAST_IF_NARROW.fullmatch, (found.layer, *found.outer[-1:]))):
-            return HEAD
-        return HEAD if names.is_lone_fc(found) and self._has_convolution else None
-
-    def _is_hidden_within(self, name: str, role: str, layer: Features) -> bool:
-        """Says whether a layer has the name of a head or an embedder, but feeds another layer."""
-        found, is_table = _words(name), (layer.outputs, layer.inputs) in self._tables
-        if not layouts.is_known_layer(name, self._params[name]):
-            return False
-        if found.layer.endswith("q_proj") or (found.in_attention and role == EMBEDDING):
-            return True  # It makes queries, or scores for positions.
-        if found.layer in ("output_layer", "readout") and found.outer:  # The end of an inner MLP.
-            return layer.outputs in self._read and "head" not in name and not is_table
-        modules = (x for x in ancestors(name) if names.role_of_word(_word(x)) == role)
-        module = next(modules, parent(name))
-        return module != parent(name) and not is_table and self._leads_on(name, module)
-
-    def _leads_on(self, name: str, module: str) -> bool:
-        """Says whether a layer is not the last one of the module around it."""
-        layers = {x: self._features[x] for x in self._model.under(module) if x in self._features}
-        inputs = collections.Counter(x.inputs for x in layers.values())
-
-        def feeds(layer: Features) -> bool:
-            return inputs[layer.outputs] > (layer.inputs == layer.outputs)
-
-        if module in self._tied_heads or self._model.is_repeated(name, within=module):
+def _is_within_a_head(net: Network, name: str, feeds: bool) -> bool:
+    """Says whether a layer is a hidden one in a module that is called a head."""
+    if names.role_of_word(names.snake_case(leaf(parent(name)))) == HEAD and not feeds:
+        return False
+    layer, module = net.layers[name], parent(parent(name))
+    for other in (x for x in net.readers[layer.outputs] if x != name):
+        is_end = other in net.layers and net.layers[other].is_narrow
+        if module in ancestors(other) and (is_end or not net.before(other, name)):
             return True
-        *earlier, last = layers
-        # In a square MLP every layer seems to feed another, and then the last one ends it.
-        return feeds(layers[name]) and not (name == last and all(feeds(layers[x]) for x in earlier))
-
-    def _scores_tokens(self, name: str, layer: Features) -> bool:
-        """Says whether a layer outside the blocks has an output for each row of an embedding."""
-        if _words(name).in_attention or name in self._scanned or self._model.is_in_block(name):
-            return False
-        is_mirror = (layer.outputs, layer.inputs) in self._tables
-        if layer.outputs in self._read:  # A block's MLP may happen to be as wide as the vocabulary.
-            is_last = not (self._read_at_top[layer.outputs] or self._has_head)
-            return is_mirror and is_last and layer.outputs in self._vocabularies
-        fits = any(rows <= layer.outputs <= rows * _PADDING for rows in self._vocabularies)
-        is_wide = _words(name).is_weight and layer.outputs > layer.inputs
-        return is_mirror or (fits and is_wide and not self._declares)
-
-    def _ends_the_model(self, name: str, layer: Features) -> bool:
-        """Says whether an unread layer is a head, though no name or table says so for sure."""
-        outer, word, is_weight = _words(name)
-        predicts = any(map(_PREDICTS.search, outer))
-        is_part = layouts.is_projection(word) and not _PLAIN.fullmatch(word)
-        if not is_weight or is_part or _HIDDEN.fullmatch(word) or self._is_followed(name):
-            return False
-        if self._is_inside(name) or any("embed" in x for x in outer):
-            return False
-        if predicts or (_LAST_IF_UNREAD.fullmatch(word) and not outer):
+        if net.before(name, other) and not layer.is_narrow:
             return True
-        if self._model.masked:  # Then only its number can show that something feeds it.
-            is_fed = (numbered(parent(name)) or ("", 0))[1] > 0
-        else:
-            is_flattened = any(layer.inputs % channels == 0 for channels in self._channels)
-            widths = self._written | {shape[-1] for shape in self._tables}
-            is_fed = layer.inputs in widths or is_flattened
-        return is_fed and layer.outputs < layer.inputs and not self._declares
-
-    def _is_inside(self, name: str) -> bool:
-        """Says whether a layer is part of one of the model's blocks."""
-        found = _words(name)
-        is_numbered = self._model.is_in_block(name) and not any(map(_PREDICTS.search, found.outer))
-        return is_numbered or found.in_attention or name in self._scanned
-
-    def _is_followed(self, name: str) -> bool:
-        """Says whether the layer with the next number goes on from it, and starts no new branch."""
-        stem, number = numbered(parent(name)) or ("", 0)
-        first, last = self._ends.get(stem, (0, 0))
-        if number >= last:
-            return False
-        layers = self._by_number[stem]
-        following = next(layers[i] for i in range(number + 1, last + 1) if i in layers)
-        start, this, then = (self._features.get(x) for x in (layers[first], name, following))
-        return not (start and this and then and this.inputs != start.inputs == then.inputs)
+    return net.is_read_reshaped(name)
 
 
-def _words(name: str) -> names.Words:
-    return names.words(names.without_adapter(name))
+def _has_a_hidden_width(net: Network, name: str) -> bool:
+    """Says whether earlier layers read a layer's width from another, rather than from the data."""
+    layer = net.layers[name]
+    readers, writers = net.readers[layer.outputs], net.writers[layer.outputs]
+    if not readers or layer.outputs <= min(4, layer.inputs - 1):
+        return False
+    if any(x not in net.layers for x in (*readers, *writers)) or layer.inputs == layer.outputs:
+        return True
+    # Layers whose numbers run backwards read one another too, but make no loop.
+    is_loop = any(net.leads(x, name) for x in readers)
+    return not is_loop or any(net.before(x, y) for x in writers for y in readers)
 
 
-def _word(module: str) -> str:
-    return names.snake_case(leaf(module))
+def _may_project(net: Network, name: str) -> bool:
+    """Rules out the end of a residual branch, and a layer that computes scales and shifts."""
+    inputs, outputs, _ = net.layers[name]
+    return outputs not in net.normed and (outputs % inputs != 0 or outputs > 9 * inputs)

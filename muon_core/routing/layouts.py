@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from muon_core.matrix import Matrix, sides
+from muon_core.matrix import Matrix
 from muon_core.routing import fused, names
 from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, parent
 from muon_core.routing.records import (
@@ -52,25 +52,10 @@ class LayerLayout(NamedTuple):
     split: Matrix | None = None
 
 
-class Features(NamedTuple):
-    """How many features a layer reads and writes. A convolution's window does not count."""
-
-    inputs: int
-    outputs: int
-    is_dense: bool
-
-    @classmethod
-    def of(cls, name: str, shape: Shape, layout: LayerLayout) -> "Features":
-        """Counts them in one layer's weight."""
-        inputs, outputs = ([shape[axis] for axis in side] for side in sides(layout.matrix))
-        if len(shape) > 2 and layout.layer not in WITH_HEADS:
-            inputs = inputs[-1:] if leaf(name) in ("kernel", "w") else inputs[:1]
-        return cls(math.prod(inputs), math.prod(outputs), len(shape) == 2)
-
-
 def is_known_layer(name: str, param: Param) -> bool:
     """Says whether a parameter is the weight of a dense layer or a convolution, and no table."""
-    return bool(param.facts.layer or leaf(name) == "kernel")
+    is_linear = leaf(name) == "weight" and "".join(param.facts.modules[-1:]).endswith("Linear")
+    return bool(param.facts.layer or leaf(name) == "kernel" or is_linear)
 
 
 def usual(param: Param) -> Matrix:

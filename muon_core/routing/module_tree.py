@@ -1,14 +1,9 @@
 """The names and shapes of a whole model, as a tree of modules."""
 
-import collections
-import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
 Shape = tuple[int, ...]
-
-# The stem of a numbered module that is one of a model's blocks, even if it is the only one.
-_BLOCK = re.compile(r".*(layer|block|stage|expert)s?_?|.+[./]", re.IGNORECASE)
 
 
 def parent(name: str) -> str:
@@ -65,25 +60,3 @@ class ModuleTree:
         """Returns the shape of the first of `leaves` that the module of `name` holds."""
         prefix = name.removesuffix(leaf(name))
         return next((self.shapes[prefix + x] for x in leaves if prefix + x in self.shapes), None)
-
-    def is_in_block(self, name: str) -> bool:
-        """Says whether a weight's layer is in one of a list of blocks, such as "layers.3"."""
-        is_listed = any(_BLOCK.fullmatch(stem) for stem, _ in _numbered_around(name))
-        return is_listed or self.is_repeated(name)
-
-    def is_repeated(self, name: str, within: str = "") -> bool:
-        """Says whether a module with another number, inside `within`, has the same layer."""
-        places = _numbered_around(name)
-        return any(self._repeats[x] > 1 and len(x[0]) > len(within) for x in places)
-
-    @functools.cached_property
-    def _repeats(self) -> collections.Counter[tuple[str, str]]:
-        return collections.Counter(x for name in self.under("") for x in _numbered_around(name))
-
-
-def _numbered_around(name: str) -> Iterator[tuple[str, str]]:
-    """Yields the stem and the rest of the name, for each numbered module around a named layer."""
-    for module in ancestors(parent(name)):
-        rest = name.removeprefix(module)
-        if (place := numbered(module)) and re.search(r"[^\d./]", parent(rest)):
-            yield place[0], rest

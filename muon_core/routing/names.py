@@ -1,6 +1,5 @@
 """What a parameter's name says about it."""
 
-import fnmatch
 import functools
 import re
 from typing import NamedTuple
@@ -11,27 +10,17 @@ EMBEDDING, HEAD, ROUTER, BIAS, GAIN = "embedding", "output head", "router", "bia
 TABLE, DEPTHWISE, VECTOR = "table", "depthwise convolution", "vector for each layer"
 UNDECAYED = BIAS, GAIN, VECTOR
 
-# Globs over the name of a layer, or of a parameter that is in no layer, in snake case.
-_LAYERS = {
-    GAIN: """*norm *norm[0-9] norm_* *_norm_* ln ln[0-9] ln_* *_ln rms rms[0-9] rms_* bn bn[0-9]
-        scale gain gamma layer_scale* layerscale* a_log""",
-    BIAS: "bias *_bias bias_? beta offset sinks",
-    EMBEDDING: """embed embeds emb embedder embedding embeddings *_embed *_embeds *_emb *_embedder
-        *_embedding *_embeddings lora_embedding_? *embedding_table embed_tokens embed_positions
-        embed_in wte wpe pe tok pos positions posemb posembed* pos_table position_table pos_enc*
-        position*_encoding *bias_table cls cls_token *_token *_tokens""",
-    HEAD: """head *_head lmhead classifier score logits logits_dense to_logits unembed* embed_out
-        output_layer readout qa_outputs seq_relationship""",
-    ROUTER: "*router router_* gating gating_network",
-}
-# Names that say something only at the top of a model; deeper in, hidden layers have them.
-_OUTERMOST = {"shared": EMBEDDING, "output": HEAD, "output_proj": HEAD, "proj_out": HEAD}
-_PATTERNS = {
-    role: re.compile("|".join(map(fnmatch.translate, globs.split())))
-    for role, globs in _LAYERS.items()
+# For the name of a layer, or of a parameter that is in no layer, in snake case.
+_ROLES = {
+    GAIN: r".*norm\d?|(.*_)?(norm_.*|ln)|(ln|rms|bn)(\d|_.*)?|(layer_?)?scale|gain|gamma|a_log",
+    BIAS: r"(.*_)?bias|bias_.|beta|offset|sinks",
+    HEAD: r"(.*_|lm)?(head|classifier|logits?)|logits_dense|score|unembed.*|embed_out",
+    EMBEDDING: r"(.*_|pos)?emb(eds?|edder|eddings?)?(_(tokens|positions|in|[ab]))?"
+    r"|w[tp]e|tok|pos|.*_table",
+    ROUTER: r".*router|rout(er|ing)_.*|gating(_network)?",
 }
 ATTENTION = re.compile("attn|attention|multi_?head")
-_WEIGHTS = ("weight", "kernel", "w")
+WEIGHTS = ("weight", "kernel", "w")
 _WRAPPERS = ("~", "modules_to_save", "default")  # What Haiku and PEFT put into a path.
 # PEFT keeps each adapter's weights under the name that the user gave it.
 _ADAPTER_NAME = re.compile(
@@ -39,7 +28,7 @@ _ADAPTER_NAME = re.compile(
     r"|prompt_encoder))"
     r"\.(?!(?:weight|kernel|bias|w|b)$)[^.]+"
 )
-_ADAPTER = re.compile(r"(.*?)\.?\b(lora(_[ab])?|modules_to_save)\b", re.IGNORECASE)
+_ADAPTER = re.compile(r"(.*?)\.?\b(lora(_[ab])?|(hada|lokr)_\w+|modules_to_save)\b", re.IGNORECASE)
 _ADAPTER_WRAPPERS = re.compile(r"^base_model\.model\.|\b(base_layer|original_module)\.")
 
 
@@ -58,8 +47,9 @@ class Words(NamedTuple):
 
     @property
     def in_attention(self) -> bool:
-        """Whether an attention module is around it."""
-        return any(map(ATTENTION.search, self.outer))
+        """Whether it is a part of attention."""
+        is_query = self.layer.endswith(("query", "key", "q_proj", "qkv"))
+        return is_query or any(map(ATTENTION.search, self.outer))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,14 +93,14 @@ def adapted(name: str) -> str | None:
 def words(name: str) -> Words:
     """Reads a name. "weight" and its like say nothing of the layer, so they are dropped."""
     path = _path(name)
-    is_weight = path[-1] in _WEIGHTS
+    is_weight = path[-1] in WEIGHTS
     spelt = [snake_case(w) for w in (path[:-1] if is_weight else path) if not w.isdigit()]
     *outer, layer = [w for w in spelt if w != "layers"] or [""]
     return Words(tuple(outer), layer, is_weight)
 
 
 def role(name: str, model: ModuleTree, spelling: str | None = None) -> str | None:
-    """Says why its name, or another `spelling` of that, keeps a parameter from Muon."""
+    """Says what its name, or another `spelling` of that, makes of a parameter."""
     shapes, last = model.shapes, _path(spelling or name)[-1]
     if last == "b" and len(shapes[name]) < len(shapes.get(child(parent(name), "w"), ())):
         return BIAS  # Haiku's spelling.
@@ -119,25 +109,14 @@ def role(name: str, model: ModuleTree, spelling: str | None = None) -> str | Non
 
     outer, word, is_weight = found = words(spelling or name)
     around = role_of_word(outer[-1]) if outer else None
-    # Inside attention, "head" means an attention head, and not the output head.
-    in_attention = word in ("query", "key", "value") or found.in_attention
-    for said in role_of_word(word), around if around in (HEAD, ROUTER) or not is_weight else None:
-        if said and not (said == HEAD and in_attention):
-            return said
-
-    gate = re.match(r"((?:.*\.)?(?:w_)?gate)(\.(linear|dense))?(\.(weight|kernel|w))?$", name)
-    if gate and _gates_experts(gate[1], model):
+    own = role_of_word(word)
+    if (own, around) == (HEAD, ROUTER):
         return ROUTER
-    if (*outer, word)[-2:] == ("predictions", "decoder"):
-        return HEAD
-    if is_lone_fc(found):  # The head of a convolutional net, and any layer of another.
-        return HEAD if any(len(shape) == 4 for shape in shapes.values()) else None
-    return _OUTERMOST.get(word) if outer in ((), ("model",), ("transformer",)) else None
-
-
-def is_lone_fc(found: Words) -> bool:
-    """Says whether the layer is the "fc" of the model itself."""
-    return found.layer == "fc" and not found.outer
+    for said in own, around if around in (HEAD, ROUTER) or not is_weight else None:
+        # Inside attention, "head" means an attention head.
+        if said and not (said == HEAD and found.in_attention):
+            return said
+    return None
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -149,15 +128,4 @@ def _path(name: str) -> list[str]:
 @functools.lru_cache(maxsize=4096)
 def role_of_word(word: str) -> str | None:
     """Looks one word up in the table."""
-    return next((role for role, pattern in _PATTERNS.items() if pattern.match(word)), None)
-
-
-def _gates_experts(gate: str, model: ModuleTree) -> bool:
-    """Tells a router named "gate" from the gate of a gated MLP, which has an "up" of its shape."""
-    prefix = child(parent(gate), "")
-    names = (n for n in model.under(parent(gate)) if n.startswith(prefix))
-    beside = {n.removeprefix(prefix): model.shapes.get(n) for n in names}
-    own = {s for n, s in beside.items() if child(parent(gate), n.split(".")[0]) == gate}
-    if any(re.match("(w_)?up", n) and s in {*own, None} for n, s in beside.items()):
-        return False
-    return any("expert" in n.lower() for n in beside) or "moe" in prefix.lower()
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, word)), None)

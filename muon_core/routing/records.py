@@ -33,6 +33,8 @@ class Facts:
         modules: For each step of its name, the class of the module that holds that step.
         order: Its position among the parameters of a torch model.
         heads: For an attention projection, the sizes of its heads as `projections` gives them.
+        feeds: Whether its layer is followed by another, or by a hidden activation.
+        has_declared_heads: Whether its model says which layers are its heads.
     """
 
     role: str | None = None
@@ -48,6 +50,8 @@ class Facts:
     modules: tuple[str, ...] = ()
     order: int | None = None
     heads: Shape | None = None
+    feeds: bool = False
+    has_declared_heads: bool = False
 
     @property
     def is_lookup(self) -> bool:

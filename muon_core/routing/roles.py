@@ -1,22 +1,28 @@
-"""What keeps a parameter from Muon, going by the parameter itself and its neighbours."""
+"""What keeps a parameter from Muon: its own type and name, and then its place among the layers."""
 
 import functools
 import math
 import re
 from collections.abc import Mapping
 
-from muon_core.routing import layouts, names, stacks
-from muon_core.routing.module_tree import ModuleTree, Shape, leaf, parent
-from muon_core.routing.names import BIAS, DEPTHWISE, EMBEDDING, HEAD, ROUTER, TABLE, VECTOR
-from muon_core.routing.records import Param
+from muon_core.routing import heads, layouts, names, stacks
+from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, parent
+from muon_core.routing.names import BIAS, DEPTHWISE, EMBEDDING, GAIN, HEAD, ROUTER, TABLE, VECTOR
+from muon_core.routing.network import Layer, Network
+from muon_core.routing.records import CONVOLUTION, EXPERTS, Param
 
-# Words in the name of a bare parameter, unless it ends like that of a matrix.
+# Words in the name of a bare parameter. A table may have the sides of a matrix by chance.
 _TABLE = re.compile(
-    r"pos|positions?|positional|rel|bias(es)?|emb|embed(ding)?s?|table|tokens?|latents?|queries"
-    r"|prompt(s|er)?|ape|codebooks?|scale|shift|mask|registers?|prototypes?|anchors?|freqs?"
-    r"|centroids|modulation|encoding|slots|inducing"
+    r"pos(itions?|itional)?|a?pe|rel(ative)?|bias(es)?|emb(ed|eddings?)?|table|tokens?|latents?|quer(y|ies)"
+    r"|prompts?|codebooks?|scale|shift|mem(ory)?|registers?"
 )
-_MATRIX = re.compile(r"(.*_)?(proj|projection|weights?|kernel|matrix|w)\d*|w_.*")
+NO_MATRIX = "bare, with a side that is no layer's width"
+_MATRIX = re.compile(r"(?i)(.*_)?(proj|projection|weight|kernel|matrix)\d*|w(\d*|_.*)")
+
+
+def _is_several(layout: layouts.LayerLayout) -> bool:
+    """Says whether a weight holds experts or fused projections, which no head does."""
+    return layout.layer == EXPERTS or bool(layout.split and layout.layer != CONVOLUTION)
 
 
 class Roles:
@@ -30,87 +36,141 @@ class Roles:
         stacked: Mapping[str, Shape | None],
     ) -> None:
         self._model, self._params, self._layouts, self._stacked = model, params, found, stacked
-        self._experts = functools.cache(self._experts_in)
+        self._experts, shapes = functools.cache(self._experts_in), model.shapes
+        self._named = {name: self._by_name(name) for name in params}
+        self._own = own = {name: self._by_itself(name) for name in params}
+
+        layers = {
+            name: Layer.of(name, shapes[name], layout)
+            for name, layout in found.items()
+            if layout and self._is_layer(name) and names.adapted(name) is None
+        }
+        tables = [x for x in params if own[x] in (EMBEDDING, TABLE) and x not in layers]
+        tables = [x for x in tables if len(shapes[x]) > 1]
+        norms = [x for x in params if own[x] == GAIN and len(shapes[x]) == 1]
+        # A model that is stacked as a whole is an ensemble, whose members have heads.
+        inner = {name for name, layout in found.items() if layout and _is_several(layout)}
+        inner |= set() if all(stacked.values()) else {x for x in params if stacked[x]}
+        self._network = Network(model, params, layers, tables, norms, inner)
+        self._is_plain = all(leaf(x) == "w" and not model.beside(x, "b") for x in layers)
+        rows = {shapes[x][0] for x in tables if own[x] == EMBEDDING and len(shapes[x]) == 2}
+        named = {name for name in layers if self._named[name] == HEAD}
+        self._heads = heads.find(self._network, params, named, rows)
 
     def read(self, name: str) -> str | None:
         """Returns a parameter's role, from the strongest evidence that gives one."""
-        param, shape = self._params[name], self._model.shapes[name]
+        network, shape = self._network, self._model.shapes[name]
+        if self._own[name] or self._params[name].facts.unnamed or len(shape) < 2:
+            return self._own[name]
+        if (host := names.adapted(name)) is not None:  # An adapter goes where its layer goes.
+            weights = (x for x in self._model.children(host) if x in network.layers)
+            weight = next(weights, None)
+            return self.read(weight) if weight else self._named[name]
+        if self._is_router(name):
+            return ROUTER
+        if name not in network.layers:
+            return self._bare_role(name)
+        if role := self._heads.get(name):
+            return role
+        is_named = self._named[name] == EMBEDDING and not leaf(parent(name)).isdigit()
+        if not is_named or network.is_in_attention(name):
+            return None
+        inputs, outputs, _ = network.layers[name]  # A layer between two others is a hidden one.
+        is_first = all(x == name or x in self._heads for x in network.writers[inputs])
+        return EMBEDDING if is_first or not network.readers[outputs] else None
+
+    def _is_layer(self, name: str) -> bool:
+        layout, role = self._layouts[name], self._own[name]
+        is_weight = (layout and layout.layer) or names.words(name).is_weight
+        if role == EMBEDDING:
+            return layouts.is_known_layer(name, self._params[name])
+        return bool(is_weight) and role in (None, HEAD, ROUTER)
+
+    def _by_name(self, name: str) -> str | None:
+        spellings = map(names.without_adapter, (name, *self._params[name].aliases))
+        return next(filter(None, (names.role(name, self._model, x) for x in spellings)), None)
+
+    def _by_itself(self, name: str) -> str | None:
+        """Returns the role that a parameter has wherever it is. No name overrules a type."""
+        param, shape, named = self._params[name], self._model.shapes[name], self._named[name]
         if param.facts.role or param.facts.unnamed:
             return param.facts.role
         if "vocab" in param.facts.axes and len(shape) > 1:
             return EMBEDDING if "embed" in names.words(name).layer else HEAD
-        named = self._by_name(name)
-        if self._stacked[name] and len(shape) < 2:
-            return named if named in names.UNDECAYED else VECTOR
-        if named or len(shape) < 2:
-            return named
+        if len(shape) < 2:
+            return VECTOR if self._stacked[name] and named not in names.UNDECAYED else named
         if self._is_depthwise(name):
             return DEPTHWISE
+        if layouts.is_known_layer(name, param) and self._layouts[name]:
+            return TABLE if named == BIAS and "pos" in names.words(name).layer else None
         if stacks.is_bias_of_a_bare_weight(name, self._model):
             return BIAS
-        if self._is_router(name):
-            return ROUTER
-        _, word, is_weight = names.words(names.without_adapter(name))
-        if is_weight:
-            return TABLE if word.endswith("_table") else None
-        return self._bare_role(name, word)
+        is_layer = self._layouts[name] and names.words(name).is_weight
+        return None if named == HEAD and is_layer else named
 
-    def _by_name(self, name: str) -> str | None:
-        param, model = self._params[name], self._model
-        spellings = map(names.without_adapter, (name, *param.aliases))
-        role = next(filter(None, (names.role(name, model, x) for x in spellings)), None)
-        # A layer that predicts a scale or an offset is a matrix. One of position biases is not.
-        is_matrix = layouts.is_known_layer(name, param) and "pos" not in names.words(name).layer
-        return None if role in names.UNDECAYED and is_matrix and self._layouts[name] else role
-
-    def _bare_role(self, name: str, word: str) -> str | None:
-        """Tells the tables among the parameters that belong to no known layer."""
-        param, shape = self._params[name], self._model.shapes[name]
-        layout = self._layouts[name]
-        is_vector = math.prod(shape) == max(shape)  # The router says so in other words.
-        if is_vector or param.facts.layout or (layout and layout.layer):
+    def _bare_role(self, name: str) -> str | None:
+        """A parameter that is in no layer is a matrix only if it fits between the layers."""
+        shape, (outer, word, is_weight) = self._model.shapes[name], names.words(name)
+        if is_weight or math.prod(shape) == max(shape):  # The router has words for a side of 1.
             return None
         if stacks.is_vector_name(name, self._model):
             return VECTOR
-        outer = names.words(name).outer[-1:]
-        is_relative = any(re.match("rel(ative)?_", x) for x in (*outer, word))
-        if is_relative and not layouts.is_projection(word):
+        is_named = _MATRIX.fullmatch(word) or self._model.beside(name, "key", "value")
+        spelt = re.split(r"[_\d]+", "_".join((*outer[-1:], word) if len(shape) > 2 else (word,)))
+        widths = self._network.widths
+        is_table = any(map(_TABLE.fullmatch, spelt)) and not (is_named and "proj" in word)
+        is_table = is_table and not (is_named and widths >= {*shape})
+        if is_table or (len(shape) > 2 and 1 in shape) or "".join(outer[-1:]).startswith("rel_"):
             return TABLE
-        if not _MATRIX.fullmatch(word):
-            spelt = re.split(r"[_\d]+", "_".join((*outer, word) if len(shape) > 2 else (word,)))
-            # A learned query has no key beside it.
-            is_query = "query" in spelt and not self._model.beside(name, "key", "value")
-            if is_query or any(map(_TABLE.fullmatch, spelt)):
-                return TABLE
-        return TABLE if len(shape) > 2 and 1 in shape else None
+        if self._is_plain or widths >= {*shape}:
+            return None
+        if len(shape) > 2:  # It may be a stack, and then an error asks for its axes.
+            return None if is_named or widths & {*shape} or shape[-1] == shape[-2] else NO_MATRIX
+        # It is a layer of its own if it has a bias or a second factor, and reads one of the widths.
+        beside = {self._model.shapes.get(x) for x in self._model.children(parent(name))}
+        partners = beside & {shape[:1], shape[1:], shape[::-1]} - {shape}
+        is_layer = is_named or partners or (layouts.is_projection(word) and len(word) > 1)
+        reads = any(side % width == 0 for side in shape for width in widths if width > 4)
+        return None if is_layer and reads else NO_MATRIX
 
     def _is_depthwise(self, name: str) -> bool:
         """Says whether each filter of a convolution sees one channel, which is no image's."""
         param, shape = self._params[name], self._model.shapes[name]
         outer, word, is_weight = names.words(name)
-        if len(shape) < 3 or param.facts.layer or not is_weight:
+        if param.facts.layer or not is_weight:
             return False
+        if len(shape) == 2:  # It has no axis for the one channel.
+            return "conv" in word and min(shape) <= 8
         if (layout := self._layouts[name]) and layout.layer in layouts.WITH_HEADS:
             return False  # It has a single head.
         if re.search("depthwise|dw", word) and shape[-1] == 1 and leaf(name) != "weight":
             return True  # Keras has the channels before the last axis.
-        is_first = len(shape) == 4 and len(outer) < 2 and not self._model.is_in_block(name)
+        is_first = len(shape) == 4 and len(outer) < 2 and not re.search(r"\d\W.*\W", name)
         is_stem = is_first and re.fullmatch(r"(conv(2_?d)?|stem)?_?[01]?", leaf(parent(name)), re.I)
         return shape[1 if leaf(name) == "weight" else -2] == 1 and not is_stem
 
     def _is_router(self, name: str) -> bool:
         """Says whether a dense layer stands beside experts, and has an output for each."""
-        _, word, is_weight = names.words(name)
         shape, layout = self._model.shapes[name], self._layouts[name]
-        is_gate = word in ("gate", "w_gate", "wg")
-        if not (layout and len(shape) == 2) or (layouts.is_projection(word) and not is_gate):
+        if not (layout and len(shape) == 2):
             return False
         *_, last_axis = "", *self._params[name].facts.axes
-        if word.startswith("routing") or layouts.EXPERT_AXIS.fullmatch(last_axis or ""):
+        if layouts.EXPERT_AXIS.fullmatch(last_axis or ""):
             return True
-        counts = self._experts(layouts.holder_of(name))
-        outputs = layouts.Features.of(name, shape, layout).outputs
-        return outputs in counts or (is_gate and is_weight and None in counts)
+        (outer, word, is_weight), holder = names.words(name), layouts.holder_of(name)
+        outputs = Layer.of(name, shape, layout).outputs if is_weight else min(shape)
+        is_unread = not self._network.readers[outputs]
+        if self._named[name] == ROUTER:
+            readers = (x for x in self._network.readers[outputs] if x != name)
+            is_in_router = names.role_of_word(word) not in (ROUTER, HEAD)
+            return not (is_in_router and any(holder in ancestors(x) for x in readers))
+        is_gate = any(x in ("gate", "w_gate", "wg") for x in (*outer[-1:], word))
+        if layouts.is_projection(word) and not is_gate:
+            return False
+        counts = self._experts(holder) | (self._experts(parent(holder)) if is_gate else set())
+        return outputs in counts or (
+            is_gate and is_unread and bool(counts or "moe" in name.lower())
+        )
 
     def _experts_in(self, module: str) -> set[int | None]:
         """Returns how many experts a module holds. None stands for masked ones."""
@@ -123,6 +183,6 @@ class Roles:
                 counts.add(len(inner))
             for name in (child, *inner, *(x for n in inner for x in model.children(n))):
                 layout = self._layouts.get(name)
-                if layout and layout.layer == layouts.EXPERTS:
+                if layout and layout.layer == EXPERTS:
                     counts.add(model.shapes[name][0])
         return counts

@@ -9,7 +9,7 @@ from typing import Any
 from muon_core.errors import FLOAT_DTYPES, bad_value, check_array
 from muon_core.matrix import Matrix, View
 from muon_core.options import check_flag
-from muon_core.routing import evidence, factors, per_head, undecided
+from muon_core.routing import evidence, factors, heads, per_head, undecided
 from muon_core.routing.globs import Globs
 from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Conclusion, Param, Route
 from muon_core.routing.rules import Rule, check_function, parse
@@ -86,6 +86,19 @@ class Router:
         """Raises if the rules are strict and a glob matches none of the `known` names."""
         for option, globs in self._globs.items() if self.strict else ():
             globs.check(option, known)
+
+    def check_ends(self, routes: Iterable[Route]) -> None:
+        """Raises if only its place makes a layer a head, and this may be a part of a model."""
+        for param in (route.param for route in routes if route.reason == heads.LAST):
+            # torch.distributed.pipelining builds its stages from this class.
+            is_part = not self.strict or "InterpreterModule" in param.facts.modules
+            if is_part and self.rule_for(param)[0] is None:
+                raise ValueError(
+                    f"Muon cannot tell whether {param.name!r} is a head: it ends these parameters, "
+                    "but they may be one stage of a larger model. Pass the rules that trace gives "
+                    f"for the whole model. Or add {{{param.name!r}: 'adamw'}} to rules if it is a "
+                    "head, and 'muon' if a later stage reads it."
+                )
 
     def route(
         self, params: Sequence[Param], use_muon: bool | None = None, masked: Collection[str] = ()
@@ -198,6 +211,8 @@ def route_groups(
     routes = [route for group in routed for route in group]
     if any(map(undecided.is_undecided, routes)):
         raise undecided.error(routes, params, masked, scan_axis)
+    for (router, _, _), group in zip(groups, routed, strict=True):
+        router.check_ends(group)
     if not (routes and (first := groups[0][0]).per_head):
         return routed
     ruled = [(router, x) for router, some, _ in (*groups, (first, known, None)) for x in some]

@@ -133,7 +133,8 @@ def in_torch(model: Any, options: Mapping[str, Any]) -> Twin:
     own = keywords(TORCH, options)
     own.update(strict_rules=False, qk_clip=None, process_group=None)
     router = muon_torch.Muon([{"params": []}], rules=options["torch_rules"], **own)._router
-    (routed,) = routing.route(routing.as_groups(model), router)
+    whole = dataclasses.replace(router, strict=True)  # `check_globs` looks at both twins.
+    (routed,) = routing.route(routing.as_groups(model), whole)
     routes = {
         route.param.name: route
         if route.param.trainable

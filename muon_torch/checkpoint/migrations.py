@@ -26,7 +26,9 @@ from muon_core.routing import (
     globs,
     layouts,
 )
+from muon_core.routing.heads import LAST
 from muon_core.routing.records import CONVOLUTION, TRANSPOSED
+from muon_core.routing.roles import NO_MATRIX
 from muon_torch.checkpoint import record
 from muon_torch.describe.facts import EXPERT_ADAPTER, MEGATRON
 from muon_torch.groups.keys import HalfName
@@ -94,7 +96,8 @@ def _had_rules(routes: Sequence[Route], router: Router) -> bool:
         defaults = Router().route([route.param for route in routes])
     except ValueError:
         return True
-    return any(a.rule != b.rule for a, b in zip(routes, defaults, strict=True))
+    pairs = zip(routes, defaults, strict=True)  # Version 2 often gave Muon to these two kinds.
+    return any(a.rule != b.rule and b.reason not in (LAST, NO_MATRIX) for a, b in pairs)
 
 
 def _point_out_splits(routes: Sequence[Route], router: Router, were_whole: bool) -> None:

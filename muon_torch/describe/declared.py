@@ -87,6 +87,18 @@ def is_pretrained(module: nn.Module) -> bool:
     return "PreTrainedModel" in class_names(module)
 
 
+def is_stock(module: nn.Module) -> bool:
+    """Says whether a module is a whole model that Transformers itself defines."""
+    return is_pretrained(module) and type(module).__module__.startswith("transformers.")
+
+
+def heads(module: nn.Module) -> list[nn.Module]:
+    """Lists the heads that a module names, in the ways of timm and Transformers."""
+    answers = (answer(module, x) for x in ("get_classifier", "get_output_embeddings"))
+    found = (x for told in answers for x in (told if isinstance(told, list | tuple) else [told]))
+    return [x for x in found if isinstance(x, nn.Module)]
+
+
 def answer(module: nn.Module, method: str) -> Any:
     """Calls a method by which models describe themselves, if the module has one that works."""
     with contextlib.suppress(AttributeError, NotImplementedError):

@@ -11,7 +11,7 @@ from muon_core.matrix import Matrix
 from muon_core.routing import IN_OUT, Facts, globs, names
 from muon_core.routing.records import EXPERTS
 from muon_torch import private
-from muon_torch.describe import by_type, declared, layers
+from muon_torch.describe import by_type, declared, layers, sequences
 from muon_torch.placement import dtensor, megatron
 
 Found = Iterator[tuple[Tensor, dict[str, Any]]]
@@ -40,7 +40,8 @@ def gather(model: nn.Module) -> dict[Tensor, Facts]:
                 found[tensor], role=facts.role, layout=layout, layer=None
             )
     settled = {x for x, facts in found.items() if facts.is_lookup or facts.role in names.UNDECAYED}
-    for source in _by_experts, _by_expert_adapters, _by_projections, _by_declaration, _by_megatron:
+    sources = _by_experts, _by_expert_adapters, _by_projections, _by_declaration, _by_megatron
+    for source in *sources, _by_sequence:
         for tensor, fields in source(model):
             if tensor in found:
                 kept: dict[str, Any] = {"role": found[tensor].role} if tensor in settled else {}
@@ -83,16 +84,20 @@ def _by_declaration(model: nn.Module) -> Found:
     is_pretrained = any(map(declared.is_pretrained, model.modules()))
     outer = [x for x in declared.outer_layers(model) if is_pretrained or x[1] != names.EMBEDDING]
     for module in model.modules():
-        for method in "get_classifier", "get_output_embeddings":
-            heads = declared.answer(module, method)
-            heads = heads if isinstance(heads, list | tuple) else [heads]
-            outer += [(head, names.HEAD) for head in heads if isinstance(head, nn.Module)]
+        heads = declared.heads(module)
+        outer += [(head, names.HEAD) for head in heads]
+        if heads or declared.is_stock(module):
+            yield from ((x, {"has_declared_heads": True}) for x in module.parameters())
         if exempt := declared.answer(module, "no_weight_decay"):
             yield from _undecayed(module, [x for name in exempt for x in (name, f"{name}.*")])
         if declared.is_pretrained(module):
             outer += [(head, names.HEAD) for head in _over_the_vocabulary(module)]
     for module, role in outer:
         yield from ((tensor, {"role": role}) for tensor in module.parameters() if tensor.ndim > 1)
+
+
+def _by_sequence(model: nn.Module) -> Found:
+    return ((x, {"feeds": True}) for x in sequences.feeding(model))
 
 
 def _by_megatron(model: nn.Module) -> Found:

@@ -256,7 +256,7 @@ def _with_unnamed_matrices(router: Router, params: Sequence[Param]) -> list[Para
 
 def _unnamed_table(routes: Sequence[Route]) -> Param | None:
     """A table or a head has more rows than columns, and no layer has as many inputs."""
-    inputs = {found.view.fan_in for found in routes if found.view}
+    inputs = {found.view.fan_in for found in routes if found.view and found.rule == MUON}
     for found in routes if len(routes) > 1 else ():
         if found.param.facts.unnamed and found.rule == MUON:
             rows, columns = found.param.shape

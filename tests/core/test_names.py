@@ -1,12 +1,11 @@
-"""The table of names, on the parameters of well-known models.
+"""The defaults on the names of well-known models, with no types or declarations to go by.
 
-Each line is a name with a shape that only matters where a gate or a convolution is recognised by
-it. "+" marks a hidden matrix; "-" marks what must stay away from Muon by its name alone.
+"+" marks a hidden matrix, and "-" what must stay away from Muon. A shape is (16, 16) unless given.
 """
 
 import pytest
 
-from muon_core.routing import names
+from muon_core.routing import MUON, Param, Router, names
 from muon_core.routing.module_tree import ModuleTree
 
 MODELS = {
@@ -33,10 +32,11 @@ MODELS = {
         - model.decoder.embed_positions.weight  + model.decoder.layers.0.fc1.weight
     """,
     "Mixtral": """
-        - layers.0.block_sparse_moe.gate.weight  + layers.0.block_sparse_moe.experts.0.w1.weight
+        - layers.0.block_sparse_moe.gate.weight=1,16
+        + layers.0.block_sparse_moe.experts.0.w1.weight
     """,
     "Qwen MoE and DeepSeek-V3": """
-        - layers.1.mlp.gate.weight  + layers.1.mlp.experts.gate_up_proj
+        - layers.1.mlp.gate.weight=4,16  + layers.1.mlp.experts.gate_up_proj=4,32,16
         + layers.1.mlp.shared_experts.gate_proj.weight
         + layers.1.self_attn.kv_a_proj_with_mqa.weight
         - layers.1.self_attn.q_a_layernorm.weight  - layers.1.mlp.gate.e_score_correction_bias
@@ -53,7 +53,7 @@ MODELS = {
         - layers.0.moe.router.gate.weight  + layers.0.moe.experts.w1
     """,
     "Megatron": """
-        - embedding.word_embeddings.weight  - output_layer.weight
+        - embedding.word_embeddings.weight  - output_layer.weight=50,16
         + decoder.layers.0.self_attention.linear_qkv.weight
         - decoder.layers.0.self_attention.linear_qkv.layer_norm_weight
     """,
@@ -66,18 +66,20 @@ MODELS = {
     """,
     "BERT": """
         - bert.embeddings.word_embeddings.weight  - bert.embeddings.token_type_embeddings.weight
-        - bert.embeddings.LayerNorm.weight  - cls.predictions.decoder.weight  - classifier.weight
+        - bert.embeddings.LayerNorm.weight  - cls.predictions.decoder.weight=50,16
+        - classifier.weight
         + bert.encoder.layer.0.attention.output.dense.weight  + bert.pooler.dense.weight
         + bert.encoder.layer.0.output.dense.weight  + cls.predictions.transform.dense.weight
-        - qa_outputs.weight  - cls.seq_relationship.weight
+        - qa_outputs.weight=2,16  - cls.seq_relationship.weight=2,16
     """,
     "T5": """
-        - shared.weight  - encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight
+        - shared.weight=50,16
+        - encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight
         + encoder.block.0.layer.0.SelfAttention.o.weight
         + encoder.block.0.layer.1.DenseReluDense.wi_0.weight
     """,
     "Whisper": """
-        - model.encoder.embed_positions.weight  - proj_out.weight
+        - model.encoder.embed_positions.weight  - proj_out.weight=50,16
         + model.encoder.layers.0.self_attn.out_proj.weight
     """,
     "Mamba": """
@@ -85,7 +87,7 @@ MODELS = {
         - backbone.layers.0.mixer.A_log
     """,
     "timm's ViT and Swin": """
-        - cls_token  - pos_embed  - reg_token  - head.weight  - head.fc.weight
+        - cls_token  - pos_embed  - reg_token  - head.weight  - head.fc.weight=10,16
         + blocks.0.attn.qkv.weight  + blocks.0.mlp.fc1.weight  - blocks.0.ls1.gamma
         - layers.0.blocks.0.attn.relative_position_bias_table
     """,
@@ -94,7 +96,7 @@ MODELS = {
         + encoder.layers.encoder_layer_0.self_attention.in_proj_weight
     """,
     "ResNet": """
-        + layer1.0.conv1.weight=8,8,3,3  - layer1.0.bn1.weight  - fc.weight
+        + layer1.0.conv1.weight=8,8,3,3  - layer1.0.bn1.weight  - fc.weight=10,8
     """,
     "CLIP": """
         - positional_embedding  - token_embedding.weight  - visual.class_embedding
@@ -132,7 +134,7 @@ MODELS = {
     "MaxText": """
         - token_embedder.embedding  - decoder.logits_dense.kernel  + decoder.layers.mlp.wi_0.kernel
         - decoder.layers.pre_self_attention_layer_norm.scale
-        - decoder.layers.MoeBlock_0.gate.kernel  + decoder.layers.MoeBlock_0.wi_0
+        - decoder.layers.MoeBlock_0.gate.kernel=16,4  + decoder.layers.MoeBlock_0.wi_0
     """,
     "Gemma in Flax": """
         - embedder.input_embedding  + layer_0.attn.q_einsum.w  + layer_0.mlp.gating_einsum
@@ -144,12 +146,12 @@ MODELS = {
     """,
     "Heads and routers that wrap a layer": """
         - LMHead_0.Dense_0.kernel  - OutputHead_0.Dense_0.kernel  - mlp_head.layers.1.weight
-        - TopKRouter_0.Dense_0.kernel  - moe.gate.linear.weight  - moe.gating.kernel
+        - TopKRouter_0.Dense_0.kernel  - moe.gate.linear.weight=4,16  - moe.gating.kernel
         + Block_0.MultiHeadAttention_0.Head_0.Dense_0.kernel  + attn.head.0.q.kernel
         - lm_head.parametrizations.weight.original1  - model.output.kernel  - output_proj.kernel
     """,
     "Parameters with names of their own": """
-        - embed.W_E  - unembed.W_U  - TokenEmbedding_0.table  - pe  - moe.w_gate
+        - embed.W_E  - unembed.W_U  - TokenEmbedding_0.table  - pe  - moe.w_gate=16,4
         - blocks.RMSNorm_0.g  - layers.attn.sinks  + blocks.0.mlp.W_in  + w  + a  + b
     """,
     "Stacked gains": "- layers.rms1.weight  - layers.pre.weight  - layers.pre.bias",
@@ -164,10 +166,12 @@ def test_names_keep_exactly_the_right_parameters_from_muon(listing):
     words, shapes, hidden = listing.split(), {}, set()
     for mark, entry in zip(words[::2], words[1::2], strict=True):
         name, _, shape = entry.partition("=")
-        shapes[name] = tuple(map(int, (shape or "16,8").split(",")))
+        shapes[name] = tuple(map(int, (shape or "16,16").split(",")))
         if mark == "+":
             hidden.add(name)
-    assert {name for name in shapes if names.role(name, ModuleTree(shapes)) is None} == hidden
+    is_jax = any(name.endswith((".kernel", ".w")) for name in shapes)
+    routes = Router().route([Param(*item, "float32", is_jax) for item in shapes.items()])
+    assert {route.param.name for route in routes if route.rule == MUON} == hidden
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,7 @@ def test_linen_with_partitioned_boxes(kind):
     placed = jax.device_put(random_like(shapes, 0), shardings)
     rules = {"layers_0.kernel": KERNEL, "layers_1.kernel": KERNEL}
     params, updates = check_first_step(
-        placed, rules, param_shardings=shardings, rules={"layers_0.kernel": "muon"}
+        placed, rules, param_shardings=shardings, rules={"layers_1.kernel": "muon"}
     )
     assert_sharded_like(by_name(updates), by_name(params))
 
@@ -322,7 +322,7 @@ def test_explain_gives_each_parameters_rule_reason_and_matrices():
     params = {
         "embed": {"embedding": jnp.zeros((10, 4))},
         "qkv": {"kernel": jnp.zeros((4, 12)), "bias": jnp.zeros(12)},
-        "mystery": jnp.zeros((4, 6)),
+        "mystery": jnp.zeros((4, 12)),
         "old": {"kernel": jnp.zeros((4, 4))},
     }
     rules = {"qkv.kernel": Matrix(split=(8, 2, 2)), "old.*": "frozen"}
@@ -330,7 +330,7 @@ def test_explain_gives_each_parameters_rule_reason_and_matrices():
     rows = {line.split()[0]: line for line in str(explanation).splitlines() if line}
     assert re.search(r"\(10, 4\) +adamw +embedding", rows["embed.embedding"])
     assert re.search(r"\(4, 12\) +muon +rule 'qkv.kernel'.*8 x 4.*2 x 4", rows["qkv.kernel"])
-    assert re.search(r"muon +unrecognised.*6 x 4", rows["mystery"])
+    assert re.search(r"muon +unrecognised.*12 x 4", rows["mystery"])
     assert "frozen" in rows["old.kernel"]
 
     state = muon_jax.muon(0.1, rules=rules).init(params)

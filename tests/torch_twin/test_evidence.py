@@ -97,14 +97,8 @@ def test_a_rule_without_axes_takes_those_of_the_defaults(rule):
 
 
 def test_a_layer_that_feeds_another_is_no_head_though_it_has_a_tables_shape():
-    check(modules(wpe=nn.Embedding(12, 8), a=linear(8, 12), b=linear(12, 8)), {"wpe.weight": ADAMW})
-
-
-@pytest.mark.parametrize(
-    ("widths", "heads"), [((6, 16, 12, 3), {"2.weight": ADAMW}), ((6, 16, 12, 6), {}), ((6, 3), {})]
-)
-def test_a_plain_stack_ends_in_a_head_if_nothing_reads_its_narrow_output(widths, heads):
-    check(nn.Sequential(*map(linear, widths, widths[1:])), heads)
+    model = modules(wpe=nn.Embedding(12, 8), a=linear(8, 12), b=linear(12, 8), norm=nn.RMSNorm(8))
+    check(model, {"wpe.weight": ADAMW})
 
 
 @both_forms

@@ -133,7 +133,7 @@ def test_an_unknown_rule_is_named():
 def test_explain_tells_what_the_optimizer_does():
     model, rules = Transformer(layers=1), {"*.q_proj.weight": Matrix(split=4)}
     model.blocks["0"].down.requires_grad_(False)
-    model.register_parameter("mystery", nn.Parameter(torch.ones(4, 6)))
+    model.register_parameter("mystery", nn.Parameter(torch.ones(16, 16)))
     report = explain(model, rules)
     optimizer = Trial(model, rules=rules).advance(1).optimizer
     for name, param in model.named_parameters():
@@ -147,5 +147,5 @@ def test_explain_tells_what_the_optimizer_does():
 
 def test_explain_needs_no_storage():
     with torch.device("meta"):
-        model = nn.Sequential(nn.Embedding(10**6, 4096), nn.Linear(4096, 10**5))
+        model = nn.Sequential(nn.Embedding(10**6, 4096), nn.Linear(4096, 10**5), nn.GELU())
     assert list(explain(model).routes["1.weight"].matrices) == [(1, 10**5, 4096)]

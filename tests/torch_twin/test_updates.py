@@ -184,7 +184,7 @@ def test_parameters_of_several_dtypes_in_one_group():
 
 
 def test_channels_last_convolutions():
-    model = nn.Sequential(nn.Conv2d(4, 6, 3), nn.Conv2d(6, 8, (2, 3)))
+    model = nn.Sequential(nn.Conv2d(4, 6, 3), nn.Conv2d(6, 8, (2, 3)), nn.GELU())
     model.to(memory_format=torch.channels_last)
     rule = Rule(inputs=(1, 2, 3))
     trial = Trial(model, {"0.weight": rule, "1.weight": rule}).run(1)
