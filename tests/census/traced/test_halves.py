@@ -35,6 +35,7 @@ DEFAULTS = {
         "jax_resnet/resnest": WRONG,
         "jumanji/travelling_salesman": WRONG,
         "kornia/rtdetr": WRONG,
+        "kornia/face_detector": WRONG,
         "kornia/hardnet": WRONG,
         "kornia/disk": WRONG,
         "neuralforecast/n_hits": WRONG,
@@ -42,6 +43,7 @@ DEFAULTS = {
         "neuralforecast/temporal_fusion": WRONG,
         "neuralforecast/deep_ar": WRONG,
         "neuralforecast/inverted_transformer": WRONG,
+        "openunmix/separator": WRONG,
         "pfrl/rainbow": WRONG,
         "pfrl/a3c": WRONG,
         "pytorch_tabnet/classifier": WRONG,
@@ -50,7 +52,6 @@ DEFAULTS = {
         "recurrentgemma/hybrid": WRONG,
         "recurrentgemma/hawk": WRONG,
         "segment_anything/sam": WRONG,
-        "snac/codec": WRONG,
         "speechbrain/ecapa": WRONG,
         "speechbrain/xvector": WRONG,
         "stable_baselines3/ppo": WRONG,
@@ -60,17 +61,17 @@ DEFAULTS = {
         "tabm/periodic_embeddings": WRONG,
         "timesfm/forecaster": WRONG,
         "torch_geometric/gcn": WRONG,
+        "torch_geometric/gat": WRONG,
         "torch_geometric/sage": WRONG,
         "torch_geometric/gin": WRONG,
         "torch_geometric/gated": RAISES,
         "torch_geometric_temporal/astgcn": RAISES,
         "torchaudio/wav2letter": WRONG,
+        "torchaudio/tacotron": WRONG,
         "torchfm/interactions": WRONG,
         "torchgeo/land_cover": WRONG,
         "torchrl/noisy_dqn": WRONG,
         "torchrl/agents": WRONG,
-        "vit_pytorch/vit": WRONG,
-        "vit_pytorch/class_attention": WRONG,
         "vit_pytorch/distilled": WRONG,
         "vit_pytorch/masked_autoencoder": WRONG,
         "x_transformers/memories": RAISES,
@@ -78,15 +79,7 @@ DEFAULTS = {
     }
 }
 # Where trace differs from the labels.
-TRACE = {
-    "development": {
-        "kornia/face_detector": WRONG,
-        "openunmix/separator": WRONG,
-        "pytorch_tabnet/classifier": WRONG,
-        "snac/codec": WRONG,
-        "torchrl/noisy_dqn": WRONG,
-    }
-}
+TRACE = {"development": {}}
 
 
 def census(half, names, folder):
