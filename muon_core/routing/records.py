@@ -102,17 +102,6 @@ class Param:
     trainable: bool = True
     facts: Facts = Facts()
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """Also takes a pickle that has its layer's layout, kind and role beside the facts."""
-        facts = fields.get("facts", Facts())
-        layout, layer, role = (fields.get(name) for name in ("layout", "layer", "role"))
-        if role:
-            facts = dataclasses.replace(facts, role=role, layout=layout, layer=None)
-        elif layer and not facts.layout:
-            layer = TRANSPOSED if "ConvTranspose" in layer else layer
-            facts = dataclasses.replace(facts, layout=layout, layer=layer)
-        vars(self).update(_own(self, fields), facts=facts)
-
     @property
     def spellings(self) -> tuple[str, ...]:
         """Every name that a glob could match."""
@@ -154,12 +143,6 @@ class Route:
     layout: Matrix | None = None
     per_head: bool = False
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """Takes a pickle that has other fields than the class."""
-        facts, unreadable = fields["param"].facts, fields["reason"] == "not trainable"
-        added = {"unreadable": unreadable, "layer": facts.layer, "layout": facts.layout}
-        vars(self).update(added | _own(self, fields))
-
     @property
     def matrix_view(self) -> View:
         """The view of a parameter that must have one."""
@@ -185,7 +168,3 @@ class Route:
         if options.master_weights and self.param.dtype in HALF_DTYPES:
             slots["master"] = shape, dtype
         return slots
-
-
-def _own(record: Param | Route, fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in fields.items() if name in record.__dataclass_fields__}
