@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -48,7 +49,8 @@ def around_functions(around: Body) -> Iterator[None]:
         while todo:
             todo += (cls := todo.pop()).__subclasses__()
             own = vars(cls).get("forward")
-            if isinstance(own, staticmethod) and not cls.__module__.startswith("torch."):
+            is_plain = isinstance(own, staticmethod | types.FunctionType)
+            if is_plain and not cls.__module__.startswith("torch."):
                 stack.callback(setattr, cls, "forward", own)
                 cls.forward = watched(cls.forward)
         yield

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import muon_torch
 from muon_parity.oracle import Rule
@@ -132,6 +133,7 @@ def in_blocks(wrap):
     return wrapper
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap", [torch.compile, in_blocks(torch.compile), in_blocks(checkpoint_wrapper)]
 )
@@ -165,6 +167,24 @@ def sharded(names):
 def test_sharded_modules_are_traced_whole_and_train_on():
     first, second = run_on_ranks(sharded, 2, ["ddp", "shard=2", "tp=2", "shard=1,tp=2"])
     assert first == 2 * second == [RULES] * 8
+
+
+def flattened():
+    found = []
+    for keeps in True, False:
+        model = FullyShardedDataParallel(
+            layouts.Transformer(), device_id=torch.device("cpu"), use_orig_params=keeps
+        )
+        found.append(trace(model, layouts.tokens(0)))
+        model(layouts.tokens(0)).backward()
+    model = layouts.Transformer().to("meta")
+    layouts.layout("shard=2")(model)
+    return [*found, trace(model, layouts.tokens(0))]
+
+
+@pytest.mark.slow
+def test_fsdp1_and_shards_that_have_no_values_yet():
+    assert run_on_ranks(flattened, 2) == [[RULES] * 3] * 2
 
 
 def restless(m, x, needs_values, fails):
