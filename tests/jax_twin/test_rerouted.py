@@ -22,9 +22,14 @@ pytestmark = pytest.mark.stored
 DATA = problem.RELEASES[0].parent
 FILES = {"orbax": "orbax", "flax": "flax.msgpack", "interop": "run.safetensors"}
 # These did not split the gate and up, which only an interop file shows.
-UNSPLIT = [DATA / "release_1/rerouted/jax", DATA / "release_2/ruled/jax"]
+UNSPLIT = [
+    DATA / routing / model
+    for routing in ("release_1/rerouted", "release_2/ruled")
+    for model in ("jax", "jax_placed")
+]
 # These gave a parameter another rule.
 MOVED = [DATA / "release_1/rerouted/jax", DATA / "release_2/ruled/jax_mlp"]
+MOVED += problem.rerouted_folders(["jax_placed"])
 
 
 def pickled(folder):
@@ -34,7 +39,7 @@ def pickled(folder):
 @pytest.mark.parametrize("folder", problem.rerouted_folders(MODELS), ids=problem.short)
 @pytest.mark.parametrize("source", [*FILES, "pickle"])
 def test_a_stored_run_goes_on_under_its_saved_rules(source, folder):
-    own = {"gate_up*": Matrix()} if folder in UNSPLIT and source != "interop" else None
+    own = {"*gate_up*": Matrix()} if folder in UNSPLIT and source != "interop" else None
     checkpoint = pickled(folder)[1] if source == "pickle" else folder / FILES[source]
     run = Rerouted(folder.name, rules=saved_rules(checkpoint, own))
     if source == "pickle":
@@ -45,7 +50,7 @@ def test_a_stored_run_goes_on_under_its_saved_rules(source, folder):
     problem.assert_moved_as_recorded(run.advance(), folder / "next.npz")
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["jax", "jax_mlp"])
 @pytest.mark.parametrize("source", [*FILES, "pickle"])
 def test_the_second_releases_defaults_need_no_rules(source, model):
     folder = DATA / "release_2/rerouted" / model

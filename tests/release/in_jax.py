@@ -98,6 +98,19 @@ MODELS = {
         "Dense_1": {"kernel": (6, 6)},
         "Dense_2": {"kernel": (6, 3)},
     },
+    "jax_placed": {
+        "shared": {"mixing": (7, 9)},
+        "blocks_0/gate_up_proj": {"kernel": (4, 12)},
+        "blocks_0/down_proj": {"kernel": (6, 4)},
+        "blocks_0/score": {"kernel": (4, 4)},
+        "mlp_extractor/policy_net": {"kernel": (4, 8)},
+        "mlp_extractor/value_net": {"kernel": (4, 8)},
+        "action_net": {"kernel": (8, 13), "bias": (13,)},
+        "widening_0": {"kernel": (6, 16)},
+        "widening_1": {"kernel": (16, 40)},
+        "denoiser_0": {"kernel": (10, 14)},
+        "denoiser_1": {"kernel": (14, 10)},
+    },
 }
 
 

@@ -35,7 +35,26 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 6, bias=False), nn.Linear(6, 3, bias=False))
 
 
-MODELS = {"moved": Moved, "refined": Refined, "mlp": mlp}
+class Placed(nn.Module):
+    """Two heads and a bare matrix leave Muon, hidden layers join it, and `w_in` is turned."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixing = nn.Parameter(torch.zeros(7, 9))
+        block = _linears(gate_up_proj=(4, 12), down_proj=(6, 4), score=(4, 4))
+        block.w_in, block.b_in = nn.Parameter(torch.zeros(4, 6)), nn.Parameter(torch.zeros(6))
+        self.blocks = nn.ModuleList([block])
+        self.mlp_extractor = _linears(policy_net=(4, 8), value_net=(4, 8))
+        self.action_net = nn.Linear(8, 13)
+        self.denoiser = nn.Sequential(nn.Linear(10, 14), nn.Linear(14, 10, bias=False))
+        self.widening = nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 40, bias=False))
+
+
+def _linears(**sides):
+    return nn.ModuleDict({name: nn.Linear(*x, bias=False) for name, x in sides.items()})
+
+
+MODELS = {"moved": Moved, "refined": Refined, "mlp": mlp, "placed": Placed}
 
 
 class TorchRun(in_torch.Run):
@@ -45,4 +64,6 @@ class TorchRun(in_torch.Run):
             param.data.copy_(torch.from_numpy(values(param.shape, name, "weight")))
         if sharded:
             in_torch.fsdp(self.model)
+        if model == "placed":  # The default scaling is the same for a matrix and its transpose.
+            options["scaling"] = "spectral"
         self.optimizer = muon_torch.Muon(self.model, RATE, **DECAYS, **options)

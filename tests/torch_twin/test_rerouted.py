@@ -28,6 +28,8 @@ def was_read_by_layers(folder):
 
 
 def has_moved(folder):
+    if folder.name == "placed":
+        return True
     return was_read_by_layers(folder) and (folder.name == "mlp" or folder == FIRST / "moved")
 
 
