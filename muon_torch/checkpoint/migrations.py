@@ -14,26 +14,16 @@ from typing import Any
 
 from muon_core.matrix import Matrix, View
 from muon_core.migrations import has_plain_rules
-from muon_core.routing import (
-    ADAMW,
-    IN_OUT,
-    MUON,
-    OUT_IN,
-    Facts,
-    Route,
-    Router,
-    fused,
-    globs,
-    layouts,
-)
-from muon_core.routing.heads import LAST
-from muon_core.routing.records import CONVOLUTION, TRANSPOSED
-from muon_core.routing.roles import NO_MATRIX
+from muon_core.routing import ADAMW, IN_OUT, MUON, OUT_IN, Facts, Route, Router, fused, layouts
+from muon_core.routing.records import AUTO, CONVOLUTION, TRANSPOSED
+from muon_core.routing.rules import Rule
 from muon_torch.checkpoint import record
 from muon_torch.describe.facts import EXPERT_ADAPTER, MEGATRON
 from muon_torch.groups.keys import HalfName
 from muon_torch.groups.options import Group
 from muon_torch.groups.rates import SharedRate
+
+NO_RULES = "**"  # The last glob in the `saved_rules` of a run that had no rules of its own.
 
 # Pickles of version 2 name these classes, in modules that no longer exist.
 _MOVED: dict[str, dict[str, Any]] = {
@@ -61,18 +51,30 @@ def records(
     routes = [[_without_later_defaults(route, router) for route in routed] for routed in routes]
     every = [route for routed in routes for route in routed]
     is_marked = any(isinstance(x.get(record.KEY), float) for x in saved)
-    by_layers_alone = _had_rules(every, router) or not (is_marked or _was_refused(every, router))
-    if is_marked and router.rules:
-        _point_out_splits(every, router, by_layers_alone)
+    is_first = not (is_marked or _was_refused(every, router))
+    if is_marked:
+        _point_out_splits(every, router)
+
+    def as_it_was(route: Route) -> Route:
+        was_whole = is_first or _had_rules(route, router) or route.param.facts.layer == MEGATRON
+        return _by_its_layer(route, router) if was_whole else route
+
     made = []
     for old, routed in zip(saved, routes, strict=True):
-        then = [
-            _by_its_layer(x, router) if by_layers_alone or x.param.facts.layer == MEGATRON else x
-            for x in routed
-        ]
-        params = {route.param.name: record.Entry.of(route) for route in then}
+        params = {route.param.name: record.Entry.of(as_it_was(route)) for route in routed}
         made.append(record.Record(int(old.get(record.KEY, 0)), {}, params))
     return made
+
+
+def with_how_it_was_ruled(exact: dict[str, Rule], own: Any) -> dict[str, Rule]:
+    """Ends the `saved_rules` of version 1 or 2 so that they still show what the run's own were.
+
+    Any rule but "auto" switched off version 2's splits, and `exact` has a rule for every name.
+    """
+    router = Router.of(own)
+    if not router.rules:
+        return exact | {NO_RULES: AUTO}
+    return exact if has_plain_rules(router) else exact | {"*": exact.get("*", AUTO)}
 
 
 def pickled(fields: dict[str, Any]) -> dict[str, Any]:
@@ -83,31 +85,26 @@ def pickled(fields: dict[str, Any]) -> dict[str, Any]:
     return added | fields | {"defaults": group(fields["defaults"]), "param_groups": groups}
 
 
-def _had_rules(routes: Sequence[Route], router: Router) -> bool:
-    """Says whether version 2 would have read this program's model as version 1 did."""
-    if not has_plain_rules(router):
-        has_groups = any(route.reason.startswith("use_muon") for route in routes)
-        return has_groups and not (router.rules or router.function)
-    exact = {globs.escape(route.param.name) for route in routes}
-    if dict(router.rules).keys() != exact:
-        return True
-    # These may be the `saved_rules` of a run that had none. Then they agree with the defaults.
-    try:
-        defaults = Router().route([route.param for route in routes])
-    except ValueError:
-        return True
-    pairs = zip(routes, defaults, strict=True)  # Version 2 often gave Muon to these two kinds.
-    return any(a.rule != b.rule and b.reason not in (LAST, NO_MATRIX) for a, b in pairs)
+def _had_rules(route: Route, router: Router) -> bool:
+    """Says whether version 2 would have read this program's parameter as version 1 did."""
+    if router.function or (router.rules and not _is_told_of_none(router)):
+        return has_plain_rules(router)
+    return route.reason.startswith("use_muon")
 
 
-def _point_out_splits(routes: Sequence[Route], router: Router, were_whole: bool) -> None:
+def _is_told_of_none(router: Router) -> bool:
+    return (NO_RULES, AUTO) in router.rules
+
+
+def _point_out_splits(routes: Sequence[Route], router: Router) -> None:
     """Version 2 split by its program's rules, and we can see only those of this one."""
     unsure = [x for x in routes if _by_its_layer(x, router).view != x.view]
-    if unsure and has_plain_rules(router):
+    if unsure and (has_plain_rules(router) or _is_told_of_none(router)):
+        way = "whole" if _had_rules(unsure[0], router) else "split"
         warnings.warn(
             f"This checkpoint does not show whether {unsure[0].param.name!r} was split. It goes on "
-            f"{'whole' if were_whole else 'split'}, which is right if the run had these rules. "
-            "To be sure, give such weights a Matrix rule: Matrix() keeps them whole.",
+            f"{way}, which is right if the run had {'these' if has_plain_rules(router) else 'no'} "
+            "rules. To be sure, give such weights a Matrix rule: Matrix() keeps them whole.",
             stacklevel=2,
         )
 

@@ -13,6 +13,7 @@ from muon_core import migrations
 from muon_core.routing import ADAMW, MUON
 from muon_core.routing.rules import Rule
 from muon_torch.checkpoint import record
+from muon_torch.checkpoint.migrations import with_how_it_was_ruled
 from muon_torch.state.slots import KEYS
 
 # The key of a group's field, once the tree is flat. A flattened group is known by its parameter.
@@ -60,7 +61,9 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
             "The checkpoint has no param_groups of muon_torch.Muon. Give saved_rules the "
             "optimizer's state_dict, or the file or the distributed checkpoint that holds it."
         )
-    return migrations.rules_for(found, rules)
+    exact = migrations.rules_for(found, rules)
+    is_recorded = any(isinstance(group.get(record.KEY), str) for group in groups.values())
+    return exact if is_recorded else with_how_it_was_ruled(exact, rules)
 
 
 def _rules_of(

@@ -13,6 +13,7 @@ from muon_core.routing import per_head as by_head
 from muon_core.routing.records import AUTO
 from muon_core.routing.rules import Rule, spell
 from muon_torch import Matrix
+from muon_torch.checkpoint.migrations import NO_RULES
 from muon_torch.describe import declared, head_sizes
 from muon_torch.groups import routing
 from muon_torch.placement import stand_ins
@@ -65,6 +66,7 @@ def with_splits(model: nn.Module, own: Rules | None, per_head: bool) -> Rules:
     if router.function:
         return functools.partial(_own_or_split, router.function, splits)
     first = {x: splits.get(x, rule) if rule == "muon" else rule for x, rule in router.rules}
+    first.pop(NO_RULES, None)  # A run of this factory always had rules.
     return first | {name: x for name, x in splits.items() if name not in first}
 
 

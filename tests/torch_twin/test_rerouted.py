@@ -111,7 +111,8 @@ def test_saved_rules_read_a_group_that_has_both_rules(flat, is_recorded, tmp_pat
         group.update({key: 0 for key in group if key.endswith("skipped_steps")})
     dcp.save({"optimizer": state}, checkpoint_id=tmp_path, no_dist=True)
     muon = Matrix(1, 0) if is_recorded else "muon"
-    assert saved_rules(tmp_path) == {"a.weight": muon, "b.weight": muon, "b.bias": "adamw"}
+    expected = {"a.weight": muon, "b.weight": muon, "b.bias": "adamw"}
+    assert saved_rules(tmp_path) == expected | ({} if is_recorded else {"**": "auto"})
 
 
 def test_saved_rules_say_what_they_need(tmp_path):
@@ -130,6 +131,16 @@ def test_a_split_that_rests_on_the_programs_rules_is_pointed_out():
         TorchRun("moved", **problem.ROUTINGS["ruled"]).from_state_dict(folder)
     with warnings.catch_warnings(action="error"):
         resume(folder, "state_dict", rules={"*.bias": "adamw", "gate_up*t": Matrix(split=2)})
+
+
+def test_saved_rules_show_that_a_run_had_no_rules_or_asked_for_the_defaults():
+    folder = problem.RELEASES[1] / "rerouted" / "placed"
+    with pytest.warns(UserWarning, match="on split, which is right if the run had no rules"):
+        resume(folder, "state_dict", rules=saved_rules(folder / "state_dict.pt"))
+    with warnings.catch_warnings(action="error"):
+        resume(
+            folder, "state_dict", rules=saved_rules(folder / "state_dict.pt", {"mixing": "auto"})
+        )
 
 
 def test_a_run_keeps_its_routing_through_a_second_checkpoint():
