@@ -70,7 +70,8 @@ def _is_undecayed(name: str, param: Param, role: str | None, model: ModuleTree) 
 
     So a norm's gain inside a block of embeddings does not decay.
     """
-    is_typed = param.facts.is_lookup or param.facts.role in names.UNDECAYED
+    is_gain = param.facts.role in names.UNDECAYED and names.words(name).is_weight
+    is_typed = param.facts.is_lookup or is_gain
     if role and not is_typed and names.without_adapter(param.name) == param.name:
         named = (names.role(name, model, spelling) for spelling in (param.name, *param.aliases))
         own = next(filter(None, named), None)

@@ -12,7 +12,8 @@ UNDECAYED = BIAS, GAIN, VECTOR
 
 # For the name of a layer, or of a parameter that is in no layer, in snake case.
 _ROLES = {
-    GAIN: r".*norm\d?|(.*_)?(norm_.*|ln)|(ln|rms|bn)(\d|_.*)?|(layer_?)?scale|gain|gamma|a_log",
+    GAIN: r".*norm\d?|(.*_)?(norm_.*|ln)|(ln|rms)(\d|_.*)?|bn\d?"
+    r"|layer_?scale.*|scale|gain|gamma|a_log",
     BIAS: r"(.*_)?bias|bias_.|beta|offset|sinks",
     HEAD: r"(.*_|lm)?(head|classifier|logits?)|logits_dense|score|unembed.*|embed_out",
     EMBEDDING: r"(.*_|pos)?emb(eds?|edder|eddings?)?(_(tokens|positions|in|[ab]))?"

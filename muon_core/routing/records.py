@@ -127,6 +127,7 @@ class Route:
         layer: The kind of its layer, whatever the rule, or None if that is not recognised.
         layout: The axes of that layer's matrices, or None if they are not known.
         per_head: Whether that keyword split its matrices.
+        matrix_given: Whether its rule, or its group's, is a `Matrix`.
     """
 
     param: Param
@@ -142,6 +143,7 @@ class Route:
     layer: str | None = None
     layout: Matrix | None = None
     per_head: bool = False
+    matrix_given: bool = False
 
     @property
     def matrix_view(self) -> View:

@@ -161,6 +161,7 @@ class Router:
             lr_scale=self._factor("lr_scale", *layers),
             decay_scale=self._factor("weight_decay_scale", *layers),
             stacked=None if has_own_axes or conclusion.layout is None else conclusion.stacked,
+            matrix_given=isinstance(given, Matrix),
         )
 
     @functools.cached_property

@@ -148,4 +148,6 @@ def _without_later_defaults(route: Route, router: Router) -> Route:
 
 
 def _has_matrix(route: Route, router: Router) -> bool:
-    return route.per_head or isinstance(router.rule_for(route.param)[0], Matrix)
+    """Also asks the rules, since the routes of a pickled optimizer may not say."""
+    is_given = route.matrix_given or isinstance(router.rule_for(route.param)[0], Matrix)
+    return route.per_head or is_given

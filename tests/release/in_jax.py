@@ -99,7 +99,7 @@ MODELS = {
         "Dense_2": {"kernel": (6, 3)},
     },
     "jax_placed": {
-        "shared": {"mixing": (7, 9)},
+        "shared": {"mixing": (7, 9), "layer_scale1": (1, 4, 1)},
         "blocks_0/gate_up_proj": {"kernel": (4, 12)},
         "blocks_0/down_proj": {"kernel": (6, 4)},
         "blocks_0/score": {"kernel": (4, 4)},

@@ -35,6 +35,14 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 6, bias=False), nn.Linear(6, 3, bias=False))
 
 
+class ChannelNorm(nn.Module):
+    """Every release has decayed `g`, and has exempted the other for its name."""
+
+    def __init__(self):
+        super().__init__()
+        self.g, self.layer_scale1 = (nn.Parameter(torch.zeros(1, 4, 1)) for _ in range(2))
+
+
 class Placed(nn.Module):
     """Two heads and a bare matrix leave Muon, hidden layers join it, and `w_in` is turned."""
 
@@ -43,6 +51,7 @@ class Placed(nn.Module):
         self.mixing = nn.Parameter(torch.zeros(7, 9))
         block = _linears(gate_up_proj=(4, 12), down_proj=(6, 4), score=(4, 4))
         block.w_in, block.b_in = nn.Parameter(torch.zeros(4, 6)), nn.Parameter(torch.zeros(6))
+        block.add_module("post", ChannelNorm())
         self.blocks = nn.ModuleList([block])
         self.mlp_extractor = _linears(policy_net=(4, 8), value_net=(4, 8))
         self.action_net = nn.Linear(8, 13)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from muon_torch import Matrix, Muon, saved_rules
-from tests.release import problem
+from tests.release import in_torch, problem
 from tests.release.rerouted import MODELS, TorchRun
 from tests.torch_twin.ranks import run_on_ranks
 from tests.torch_twin.trial import assert_identical, snapshot
@@ -141,6 +141,16 @@ def test_saved_rules_show_that_a_run_had_no_rules_or_asked_for_the_defaults():
         resume(
             folder, "state_dict", rules=saved_rules(folder / "state_dict.pt", {"mixing": "auto"})
         )
+
+
+@pytest.mark.parametrize("release", problem.RELEASES, ids=problem.label)
+def test_a_split_in_a_groups_own_rules_stays(release):
+    def build():
+        run = in_torch.Run("default")
+        run.optimizer = Muon([{"params": run.model, "rules": in_torch.RULES}], problem.RATE)
+        return run
+
+    problem.assert_resumes(build, "state_dict", release / "torch_default")
 
 
 def test_a_run_keeps_its_routing_through_a_second_checkpoint():
