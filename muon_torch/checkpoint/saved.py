@@ -28,7 +28,8 @@ def saved_rules(checkpoint: Any, rules: Mapping[str, Any] | None = None) -> dict
         checkpoint: An optimizer's `state_dict`, or a tree that holds one. Or the path of one that
             `torch.save` wrote, of a distributed checkpoint, or of an interop file.
         rules: The run's own rules, for what the checkpoint may not show: frozen parameters, and
-            the splits of older checkpoints.
+            the splits of older checkpoints. Without any, the result for such a checkpoint ends
+            in `"**": "auto"`, which says that the run had none.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8, bias=False))
