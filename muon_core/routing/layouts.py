@@ -54,8 +54,7 @@ class LayerLayout(NamedTuple):
 
 def is_known_layer(name: str, param: Param) -> bool:
     """Says whether a parameter is the weight of a dense layer or a convolution, and no table."""
-    is_linear = leaf(name) == "weight" and "".join(param.facts.modules[-1:]).endswith("Linear")
-    return bool(param.facts.layer or leaf(name) == "kernel" or is_linear)
+    return bool(param.facts.layer or leaf(name) == "kernel")
 
 
 def usual(param: Param) -> Matrix:

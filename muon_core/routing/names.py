@@ -4,10 +4,11 @@ import functools
 import re
 from typing import NamedTuple
 
-from muon_core.routing.module_tree import ModuleTree
+from muon_core.routing.module_tree import ModuleTree, parent
 
 EMBEDDING, HEAD, ROUTER, BIAS, GAIN = "embedding", "output head", "router", "bias", "norm gain"
 TABLE, DEPTHWISE, VECTOR = "table", "depthwise convolution", "vector for each layer"
+LAST, NO_MATRIX = "last layer", "bare, with a side that is no layer's width"
 UNDECAYED = BIAS, GAIN, VECTOR
 
 # For the name of a layer, or of a parameter that is in no layer, in snake case.
@@ -57,11 +58,6 @@ class Words(NamedTuple):
 def snake_case(word: str) -> str:
     """Spells "LayerNorm_0" as "layer_norm"."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"_\d+$", "", word)).lower()
-
-
-def parent(name: str) -> str:
-    """Returns the name of the module that holds `name`."""
-    return name.rpartition(".")[0]
 
 
 def child(module: str, name: str) -> str:

@@ -30,7 +30,7 @@ class Facts:
         undecayed: Whether the model exempts it from weight decay.
         unnamed: Whether its name is made up.
         looked_up: Whether it came without a name, and its model was found.
-        modules: For each step of its name, the class of the module that holds that step.
+        modules: In torch, the class of the module that holds each step of its name.
         order: Its position among the parameters of a torch model.
         heads: For an attention projection, the sizes of its heads as `projections` gives them.
         feeds: Whether its layer is followed by another, or by a hidden activation.

@@ -7,22 +7,16 @@ from collections.abc import Mapping
 
 from muon_core.routing import heads, layouts, names, stacks
 from muon_core.routing.module_tree import ModuleTree, Shape, ancestors, leaf, parent
-from muon_core.routing.names import BIAS, DEPTHWISE, EMBEDDING, GAIN, HEAD, ROUTER, TABLE, VECTOR
+from muon_core.routing.names import BIAS, EMBEDDING, HEAD, NO_MATRIX, ROUTER, TABLE, VECTOR
 from muon_core.routing.network import Layer, Network
 from muon_core.routing.records import CONVOLUTION, EXPERTS, Param
 
 # Words in the name of a bare parameter. A table may have the sides of a matrix by chance.
 _TABLE = re.compile(
-    r"pos(itions?|itional)?|a?pe|rel(ative)?|bias(es)?|emb(ed|eddings?)?|table|tokens?|latents?|quer(y|ies)"
-    r"|prompts?|codebooks?|scale|shift|mem(ory)?|registers?"
+    r"pos(itions?|itional)?|a?pe|rel(ative)?|bias(es)?|emb(ed|eddings?)?|table|tokens?"
+    r"|latents?|quer(y|ies)|prompts?|codebooks?|scale|shift|mem(ory)?|registers?"
 )
-NO_MATRIX = "bare, with a side that is no layer's width"
 _MATRIX = re.compile(r"(?i)(.*_)?(proj|projection|weight|kernel|matrix)\d*|w(\d*|_.*)")
-
-
-def _is_several(layout: layouts.LayerLayout) -> bool:
-    """Says whether a weight holds experts or fused projections, which no head does."""
-    return layout.layer == EXPERTS or bool(layout.split and layout.layer != CONVOLUTION)
 
 
 class Roles:
@@ -40,22 +34,22 @@ class Roles:
         self._named = {name: self._by_name(name) for name in params}
         self._own = own = {name: self._by_itself(name) for name in params}
 
-        layers = {
-            name: Layer.of(name, shapes[name], layout)
-            for name, layout in found.items()
-            if layout and self._is_layer(name) and names.adapted(name) is None
-        }
-        tables = [x for x in params if own[x] in (EMBEDDING, TABLE) and x not in layers]
-        tables = [x for x in tables if len(shapes[x]) > 1]
-        norms = [x for x in params if own[x] == GAIN and len(shapes[x]) == 1]
-        # A model that is stacked as a whole is an ensemble, whose members have heads.
-        inner = {name for name, layout in found.items() if layout and _is_several(layout)}
-        inner |= set() if all(stacked.values()) else {x for x in params if stacked[x]}
-        self._network = Network(model, params, layers, tables, norms, inner)
+        layers, inner = {}, set()
+        for name, layout in found.items():
+            is_weight = layout and (layout.layer or names.words(name).is_weight)
+            is_typed = own[name] == EMBEDDING and layouts.is_known_layer(name, params[name])
+            if layout and is_weight and names.adapted(name) is None:
+                if is_typed or own[name] in (None, HEAD, ROUTER):
+                    layers[name] = Layer.of(name, shapes[name], layout)
+                if layout.layer == EXPERTS or (layout.split and layout.layer != CONVOLUTION):
+                    inner.add(name)
+        if not all(stacked.values()):  # Or it is an ensemble, whose members have heads.
+            inner |= {name for name in params if stacked[name]}
+        self._network = Network(model, params, layers, own, inner)
         self._is_plain = all(leaf(x) == "w" and not model.beside(x, "b") for x in layers)
-        rows = {shapes[x][0] for x in tables if own[x] == EMBEDDING and len(shapes[x]) == 2}
+        tables = (s for x, s in shapes.items() if own[x] == EMBEDDING and x not in layers)
         named = {name for name in layers if self._named[name] == HEAD}
-        self._heads = heads.find(self._network, params, named, rows)
+        self._heads = heads.find(self._network, named, {s for s in tables if len(s) == 2})
 
     def read(self, name: str) -> str | None:
         """Returns a parameter's role, from the strongest evidence that gives one."""
@@ -79,13 +73,6 @@ class Roles:
         is_first = all(x == name or x in self._heads for x in network.writers[inputs])
         return EMBEDDING if is_first or not network.readers[outputs] else None
 
-    def _is_layer(self, name: str) -> bool:
-        layout, role = self._layouts[name], self._own[name]
-        is_weight = (layout and layout.layer) or names.words(name).is_weight
-        if role == EMBEDDING:
-            return layouts.is_known_layer(name, self._params[name])
-        return bool(is_weight) and role in (None, HEAD, ROUTER)
-
     def _by_name(self, name: str) -> str | None:
         spellings = map(names.without_adapter, (name, *self._params[name].aliases))
         return next(filter(None, (names.role(name, self._model, x) for x in spellings)), None)
@@ -100,7 +87,7 @@ class Roles:
         if len(shape) < 2:
             return VECTOR if self._stacked[name] and named not in names.UNDECAYED else named
         if self._is_depthwise(name):
-            return DEPTHWISE
+            return names.DEPTHWISE
         if layouts.is_known_layer(name, param) and self._layouts[name]:
             return TABLE if named == BIAS and "pos" in names.words(name).layer else None
         if stacks.is_bias_of_a_bare_weight(name, self._model):
@@ -118,8 +105,8 @@ class Roles:
         is_named = _MATRIX.fullmatch(word) or self._model.beside(name, "key", "value")
         spelt = re.split(r"[_\d]+", "_".join((*outer[-1:], word) if len(shape) > 2 else (word,)))
         widths = self._network.widths
-        is_table = any(map(_TABLE.fullmatch, spelt)) and not (is_named and "proj" in word)
-        is_table = is_table and not (is_named and widths >= {*shape})
+        is_matrix = is_named and ("proj" in word or widths >= {*shape})
+        is_table = any(map(_TABLE.fullmatch, spelt)) and not is_matrix
         if is_table or (len(shape) > 2 and 1 in shape) or "".join(outer[-1:]).startswith("rel_"):
             return TABLE
         if self._is_plain or widths >= {*shape}:
@@ -137,10 +124,10 @@ class Roles:
         """Says whether each filter of a convolution sees one channel, which is no image's."""
         param, shape = self._params[name], self._model.shapes[name]
         outer, word, is_weight = names.words(name)
-        if param.facts.layer or not is_weight:
-            return False
-        if len(shape) == 2:  # It has no axis for the one channel.
-            return "conv" in word and min(shape) <= 8
+        if param.facts.layer or len(shape) == 2 or not is_weight:
+            # A window may have no axis for its one channel.
+            is_window = len(shape) == 2 and min(shape) <= 8 and not param.facts.layer
+            return is_window and "conv" in leaf(parent(name)).lower()
         if (layout := self._layouts[name]) and layout.layer in layouts.WITH_HEADS:
             return False  # It has a single head.
         if re.search("depthwise|dw", word) and shape[-1] == 1 and leaf(name) != "weight":
@@ -159,18 +146,15 @@ class Roles:
             return True
         (outer, word, is_weight), holder = names.words(name), layouts.holder_of(name)
         outputs = Layer.of(name, shape, layout).outputs if is_weight else min(shape)
-        is_unread = not self._network.readers[outputs]
-        if self._named[name] == ROUTER:
-            readers = (x for x in self._network.readers[outputs] if x != name)
-            is_in_router = names.role_of_word(word) not in (ROUTER, HEAD)
-            return not (is_in_router and any(holder in ancestors(x) for x in readers))
-        is_gate = any(x in ("gate", "w_gate", "wg") for x in (*outer[-1:], word))
-        if layouts.is_projection(word) and not is_gate:
-            return False
-        counts = self._experts(holder) | (self._experts(parent(holder)) if is_gate else set())
-        return outputs in counts or (
-            is_gate and is_unread and bool(counts or "moe" in name.lower())
-        )
+        readers = [x for x in self._network.readers[outputs] if x != name]
+        if self._named[name] == ROUTER:  # Unless it is a hidden layer in one.
+            is_itself = names.role_of_word(word) in (ROUTER, HEAD)
+            return is_itself or not any(holder in ancestors(x) for x in readers)
+        counts = self._experts(holder)
+        if not {*outer[-1:], word} & {"gate", "w_gate", "wg"}:
+            return outputs in counts and not layouts.is_projection(word)
+        counts = counts | self._experts(parent(holder))
+        return outputs in counts or (not readers and bool(counts or "moe" in name.lower()))
 
     def _experts_in(self, module: str) -> set[int | None]:
         """Returns how many experts a module holds. None stands for masked ones."""

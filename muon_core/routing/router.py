@@ -9,7 +9,7 @@ from typing import Any
 from muon_core.errors import FLOAT_DTYPES, bad_value, check_array
 from muon_core.matrix import Matrix, View
 from muon_core.options import check_flag
-from muon_core.routing import evidence, factors, heads, per_head, undecided
+from muon_core.routing import evidence, factors, names, per_head, undecided
 from muon_core.routing.globs import Globs
 from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Conclusion, Param, Route
 from muon_core.routing.rules import Rule, check_function, parse
@@ -89,7 +89,7 @@ class Router:
 
     def check_ends(self, routes: Iterable[Route]) -> None:
         """Raises if only its place makes a layer a head, and this may be a part of a model."""
-        for param in (route.param for route in routes if route.reason == heads.LAST):
+        for param in (route.param for route in routes if route.reason == names.LAST):
             # torch.distributed.pipelining builds its stages from this class.
             is_part = not self.strict or "InterpreterModule" in param.facts.modules
             if is_part and self.rule_for(param)[0] is None:

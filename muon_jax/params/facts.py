@@ -69,31 +69,7 @@ def gather(model: Any) -> dict[str, Facts]:
             # The array of a NamedArray has one more word in its name.
             path = facts.path or (parent(name) if facts.axes else None)
             found[name] = dataclasses.replace(facts, path=path)
-    for name, modules in _modules(model):
-        facts = found.get(name, Facts())
-        found[name] = dataclasses.replace(facts, modules=modules[: -1 if facts.path else None])
     return found
-
-
-def _modules(model: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Yields the classes around each array of an Equinox model. Other trees do not keep them."""
-
-    def mark(node: Any, outer: tuple[str, ...], is_typed: bool) -> Any:
-        if tree.is_sparse(node) or jax.tree_util.all_leaves([node]):
-            return Facts(modules=outer) if is_typed else node
-        inner, is_typed = (*outer, type(node).__name__), is_typed or _is_module(node)
-        return jax.tree.map(
-            lambda x: mark(x, inner, is_typed), node, is_leaf=lambda x: x is not node
-        )
-
-    if any(map(_is_module, jax.tree.leaves(model, is_leaf=_is_module))):
-        for name, facts in tree.leaves(mark(model, (), False)).items():
-            if isinstance(facts, Facts):
-                yield name, facts.modules[-len(name.split(".")) :]
-
-
-def _is_module(node: Any) -> bool:
-    return "Module" in tree.kinds(node, "equinox")
 
 
 def _is_known(node: Any) -> bool:

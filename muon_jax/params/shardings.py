@@ -9,7 +9,6 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from muon_core.errors import bad_value, nearest
-from muon_core.routing import names
 from muon_jax import private
 from muon_jax.params import tree
 from muon_jax.params.hints import Hints
@@ -147,7 +146,7 @@ class Shardings:
     def _lookup(self, name: str) -> Any:
         prefix = name
         while prefix and prefix not in self._given:
-            prefix = names.parent(prefix)
+            prefix = prefix.rpartition(".")[0]
         if self._given and prefix not in self._given:
             raise ValueError(
                 f"param_shardings has nothing for {name!r}. Its nearest names are "

@@ -43,12 +43,9 @@ def read(name: str, shape: Shape, modules: Sequence[nn.Module]) -> Facts:
         return found
     if found := _by_sizes(layer, shape):
         return found
-    is_table = re.search("(Embedding|PositionBias)$", kind.__name__)
-    # The windows of a convolution that has no axis for its inputs meet no matrix product.
-    is_windows = len(shape) == 2 and re.search(
-        r"Conv(olution)?\dd$|(Short|Causal)Conv", kind.__name__
-    )
-    return Facts(names.TABLE if is_table or is_windows else None)
+    if is_weight and len(shape) == 2 and kind.__name__.endswith("Linear"):
+        return Facts(layer=kind.__name__)
+    return Facts(names.TABLE if re.search("(Embedding|PositionBias)$", kind.__name__) else None)
 
 
 def _convolution(layer: Any, shape: Shape) -> Facts | None:

@@ -1,17 +1,16 @@
 """What a model says of its own parameters, in the ways of Transformers, timm and PEFT.
 
-Classes are known by name, so that none of those libraries is imported. `muon_torch.hf.rules` is
-written from the same functions, so a change here changes its result too.
+Classes are known by name, so that none of those libraries is imported.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from muon_core.matrix import Matrix
-from muon_core.routing.names import EMBEDDING, HEAD, ROUTER
 from muon_torch.describe.attention import (
     attention_layers,
     class_names,
@@ -68,35 +67,33 @@ def split_weights(projection: nn.Module) -> Iterator[Tensor]:
             yield module.weight  # type: ignore[misc]
 
 
-def outer_layers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Yields the layers that are not hidden, each with its role."""
-    for module in model.modules():
-        if _is_embedding(module):
-            yield module, EMBEDDING
-        if any(name.endswith("Router") for name in class_names(module)):
-            yield module, ROUTER
-        if hasattr(module, "experts"):
-            names = ("gate", "router", "shared_expert_gate")
-            yield from ((child, ROUTER) for name, child in module.named_children() if name in names)
-        if is_pretrained(module):
-            yield from ((head, HEAD) for head in _heads(module))
+def heads(module: Any) -> list[nn.Module]:
+    """Lists the heads that a module names. A task model's also has an output for each label."""
+    answers = (answer(module, x) for x in ("get_classifier", "get_output_embeddings"))
+    found = [x for told in answers for x in (told if isinstance(told, list | tuple) else [told])]
+    if is_pretrained(module) and (labels := getattr(module.config, "num_labels", None)):
+        outside = set(module.modules()) - set(module.base_model.modules())
+        found += [x for x in outside if out_features(x) == labels]
+    found += _over_the_vocabulary(module) if is_pretrained(module) else ()
+    return [x for x in found if isinstance(x, nn.Module)]
+
+
+def _over_the_vocabulary(model: Any) -> Iterator[nn.Module]:
+    """Yields the dense layers that feed no block, and have about as many outputs as tokens."""
+    configs = [x for x in (model.config, *vars(model.config).values()) if hasattr(x, "to_dict")]
+    tokens = [x for config in configs if type(x := vars(config).get("vocab_size")) is int]
+    dense = [x for x in model.named_modules() if isinstance(x[1], nn.Linear)] if tokens else []
+    in_blocks = {module for name, module in dense if re.search(r"\.\d+\.", name)}
+    read = {module.in_features for module in in_blocks}
+    for _, module in dense:
+        is_open = module not in in_blocks and module.out_features not in read
+        if is_open and any(abs(module.out_features - count) < count / 500 for count in tokens):
+            yield module
 
 
 def is_pretrained(module: nn.Module) -> bool:
     """Says whether a module is a whole model of Transformers."""
     return "PreTrainedModel" in class_names(module)
-
-
-def is_stock(module: nn.Module) -> bool:
-    """Says whether a module is a whole model that Transformers itself defines."""
-    return is_pretrained(module) and type(module).__module__.startswith("transformers.")
-
-
-def heads(module: nn.Module) -> list[nn.Module]:
-    """Lists the heads that a module names, in the ways of timm and Transformers."""
-    answers = (answer(module, x) for x in ("get_classifier", "get_output_embeddings"))
-    found = (x for told in answers for x in (told if isinstance(told, list | tuple) else [told]))
-    return [x for x in found if isinstance(x, nn.Module)]
 
 
 def answer(module: nn.Module, method: str) -> Any:
@@ -105,19 +102,8 @@ def answer(module: nn.Module, method: str) -> Any:
         return getattr(type(module), method)(module)
 
 
-def _is_embedding(module: nn.Module) -> bool:
+def is_embedding(module: nn.Module) -> bool:
     """Tells a table, or a block that embeds an input, unless a whole backbone does that work."""
     if any(name.endswith("Embeddings") for name in class_names(module)):
         return not any(map(is_pretrained, module.modules()))
     return isinstance(getattr(module, "base_layer", module), nn.Embedding)
-
-
-def _heads(model: Any) -> Iterator[nn.Module]:
-    """Yields the layers that produce a task model's logits, over the vocabulary or the labels."""
-    if isinstance(head := answer(model, "get_output_embeddings"), nn.Module):
-        yield head
-    backbone = set(model.base_model.modules())
-    labels = getattr(model.config, "num_labels", None)
-    for module in model.modules():
-        if labels and module not in backbone and out_features(module) == labels:
-            yield module

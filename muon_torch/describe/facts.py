@@ -1,7 +1,6 @@
 """Gathers what a module's types and declarations say of each of its parameters."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +40,7 @@ def gather(model: nn.Module) -> dict[Tensor, Facts]:
             )
     settled = {x for x, facts in found.items() if facts.is_lookup or facts.role in names.UNDECAYED}
     sources = _by_experts, _by_expert_adapters, _by_projections, _by_declaration, _by_megatron
-    for source in *sources, _by_sequence:
+    for source in *sources, sequences.feeding:
         for tensor, fields in source(model):
             if tensor in found:
                 kept: dict[str, Any] = {"role": found[tensor].role} if tensor in settled else {}
@@ -82,22 +81,19 @@ def _by_projections(model: nn.Module) -> Found:
 def _by_declaration(model: nn.Module) -> Found:
     # Only in Transformers is a block named "Embeddings" sure to be the model's input.
     is_pretrained = any(map(declared.is_pretrained, model.modules()))
-    outer = [x for x in declared.outer_layers(model) if is_pretrained or x[1] != names.EMBEDDING]
     for module in model.modules():
-        heads = declared.heads(module)
-        outer += [(head, names.HEAD) for head in heads]
-        if heads or declared.is_stock(module):
+        outer = [(head, names.HEAD) for head in declared.heads(module)]
+        is_stock = declared.is_pretrained(module) and module.__module__.startswith("transformers.")
+        if outer or is_stock:
             yield from ((x, {"has_declared_heads": True}) for x in module.parameters())
+        if is_pretrained and declared.is_embedding(module):
+            outer.append((module, names.EMBEDDING))
+        if any(name.endswith("Router") for name in declared.class_names(module)):
+            outer.append((module, names.ROUTER))
         if exempt := declared.answer(module, "no_weight_decay"):
             yield from _undecayed(module, [x for name in exempt for x in (name, f"{name}.*")])
-        if declared.is_pretrained(module):
-            outer += [(head, names.HEAD) for head in _over_the_vocabulary(module)]
-    for module, role in outer:
-        yield from ((tensor, {"role": role}) for tensor in module.parameters() if tensor.ndim > 1)
-
-
-def _by_sequence(model: nn.Module) -> Found:
-    return ((x, {"feeds": True}) for x in sequences.feeding(model))
+        for layer, role in outer:
+            yield from ((x, {"role": role}) for x in layer.parameters() if x.ndim > 1)
 
 
 def _by_megatron(model: nn.Module) -> Found:
@@ -125,22 +121,6 @@ def _by_megatron(model: nn.Module) -> Found:
                 yield weight, {"role": names.HEAD}
             elif "Linear " in kind:
                 yield weight, {"layer": MEGATRON, "layout": Matrix(1, 0)}
-
-
-def _over_the_vocabulary(model: Any) -> Iterator[nn.Module]:
-    """Yields the dense layers that have an output for each token, and feed no block.
-
-    A vocabulary may be padded, or have a few tokens that are never predicted.
-    """
-    configs = [x for x in (model.config, *vars(model.config).values()) if hasattr(x, "to_dict")]
-    tokens = [x for config in configs if type(x := vars(config).get("vocab_size")) is int]
-    dense = [x for x in model.named_modules() if isinstance(x[1], nn.Linear)] if tokens else []
-    in_blocks = {module for name, module in dense if re.search(r"\.\d+\.", name)}
-    read = {module.in_features for module in in_blocks}
-    for _, module in dense:
-        is_open = module not in in_blocks and module.out_features not in read
-        if is_open and any(abs(module.out_features - count) < count / 500 for count in tokens):
-            yield module
 
 
 def _undecayed(model: nn.Module, exempt: list[str]) -> Found:

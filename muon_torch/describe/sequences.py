@@ -12,16 +12,16 @@ from muon_torch.describe.layers import class_of
 _RECTIFIER = re.compile(r"(?i).*(elu|silu|swish|mish|glu)(6|activation)?")
 
 
-def feeding(model: nn.Module) -> Iterator[Tensor]:
-    """Yields the parameters of each step before a matrix, a rectifier or a removed last module."""
+def feeding(model: nn.Module) -> Iterator[tuple[Tensor, dict[str, bool]]]:
+    """Marks the parameters of each step before a matrix, a rectifier or a removed last module."""
     for module in model.modules():
-        steps = private.child_slots(module)
-        if steps and steps[-1] is None:  # As on a pipeline stage.
-            yield from module.parameters()
+        steps, last = private.child_slots(module), 0
+        if steps[-1:] == [None]:  # As on a pipeline stage.
+            last = len(steps)
         elif issubclass(class_of(module), nn.Sequential):
-            held = [step for step in steps if step is not None]
-            last = max((i for i, step in enumerate(held) if _goes_on(step)), default=0)
-            yield from (x for step in held[:last] for x in step.parameters())
+            last = max((i for i, x in enumerate(steps) if x is not None and _goes_on(x)), default=0)
+        params = (x for step in steps[:last] if step is not None for x in step.parameters())
+        yield from ((x, {"feeds": True}) for x in params)
 
 
 def _goes_on(step: nn.Module) -> bool:

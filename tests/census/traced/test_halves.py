@@ -17,7 +17,6 @@ DEFAULTS = {
     "development": {
         "deepctr_torch/dcn": RAISES,
         "deepctr_torch/dcn_mix": RAISES,
-        "deepctr_torch/autoint": WRONG,
         "dnc/copier": WRONG,
         "evojax/attention_neuron": WRONG,
         "flowjax/coupling": WRONG,
@@ -33,7 +32,7 @@ DEFAULTS = {
         "openunmix/separator": WRONG,
         "pfrl/rainbow": WRONG,
         "pytorch_tabnet/pretraining": WRONG,
-        "timesfm/forecaster": WRONG,
+        "segment_anything/sam": WRONG,
         "torch_geometric/gat": WRONG,
         "torch_geometric/gated": RAISES,
         "torch_geometric_temporal/astgcn": RAISES,
