@@ -113,8 +113,9 @@ def muon(
         no_decay: Globs over names that are exempt from decay; None is biases and norm gains.
         rules: Globs over names, each with "muon", "adamw", "frozen", "auto" or a `Matrix`; a
             function of a name and a shape that returns one; or a tree of Optax's
-            `MuonDimensionNumbers`.
-        strict_rules: Whether a glob that matches nothing is an error.
+            `MuonDimensionNumbers`. `trace` reads them from a forward pass.
+        strict_rules: Whether a glob that matches nothing is an error. False is for part of a model,
+            whose last layer may then need a rule.
         preconditioning: "frobenius", "aol" or "schatten".
         normuon: Whether to even out the output neurons after the iteration.
         normuon_b2: The decay of NorMuon's mean square.

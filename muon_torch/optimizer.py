@@ -79,8 +79,9 @@ class Muon(StoredOptimizer):
         adam_weight_decay: AdamW's weight decay.
         no_decay: Globs over names that are exempt from decay; None is biases and norm gains.
         rules: Globs over names, each with "muon", "adamw", "frozen", "auto" or a `Matrix`; or a
-            function of a name and a shape that returns one.
-        strict_rules: Whether a glob that matches nothing is an error.
+            function of a name and a shape that returns one. `trace` reads them from a forward pass.
+        strict_rules: Whether a glob that matches nothing is an error. False is for part of a model,
+            whose last layer may then need a rule.
         preconditioning: "frobenius", "aol" or "schatten".
         normuon: Whether to even out the output neurons after the iteration.
         normuon_b2: The decay of NorMuon's mean square.

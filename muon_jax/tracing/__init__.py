@@ -22,20 +22,21 @@ def trace(
     """Returns the rules that follow from how a forward pass uses each parameter.
 
     It calls `function(params, *inputs, **keywords)` once with abstract arrays, as `jax.jit` does,
-    so it computes nothing and changes nothing. A parameter that the call does not use, or uses only
-    inside a custom kernel, gets no rule and keeps the default.
+    so it computes nothing and changes nothing. Vectors get no rule and keep the default, as does a
+    parameter that the call does not use, or uses only inside a custom kernel.
 
     Args:
         function: The forward pass or the loss. Frozen weights may be closed over.
         params: A tree of arrays or of `jax.ShapeDtypeStruct`s, or an Equinox, NNX or Keras model.
         *inputs: An example of the other arguments. Only the shapes and types of arrays matter, and
-            anything else is passed as it is.
+            anything else is passed as it is. Bind an array whose values matter to `function`.
         **keywords: The same.
 
     Returns:
         A dict for the `rules` of `muon` and `explain`, which you can print, edit and keep.
 
     Example:
+        >>> import jax
         >>> def forward(params, x):
         ...     x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])
         ...     return x @ params["last"]

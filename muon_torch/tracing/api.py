@@ -28,18 +28,23 @@ _GUESSED = (
 
 
 def trace(model: nn.Module, /, *inputs: Any, **keywords: Any) -> dict[str, str | Matrix]:
-    """Returns `rules` that say how one forward pass uses each parameter.
+    """Returns the rules that follow from how a forward pass uses each parameter.
 
     The pass runs on shapes alone, so the model may be on the meta device, wrapped or sharded. If it
     asks for a value, it runs once more with whatever values there are. It leaves the model, its
     inputs and the random generators as they were, and talks to no other rank.
 
-    A parameter that the pass does not use gets no rule, and neither does a vector.
+    Vectors get no rule and keep the default, as does a parameter that the pass does not use, or
+    uses only inside a custom kernel.
 
     Args:
-        model: The module, in the mode in which you train it.
+        model: The whole module, in the mode in which you train it. To trace another method than
+            `forward`, wrap it in a module that calls that method, and train the wrapper.
         *inputs: What to call it with. A small batch will do.
         **keywords: The keywords of that call.
+
+    Returns:
+        A dict for the `rules` of `Muon` and `explain`, which you can print, edit and keep.
 
     Example:
         >>> model = nn.Sequential(nn.Embedding(99, 8), nn.Linear(8, 32), nn.Linear(32, 9))
