@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from muon_core.matrix import Matrix
 from muon_core.tracing.graph import Shape
-from muon_core.tracing.pieces import Factor, Factors, Piece, own
+from muon_core.tracing.pieces import Factor, Factors, Piece, overlap, own
 
 _INPUT, _OUTPUT, _BATCH = "input", "output", "batch"
 
@@ -23,7 +23,7 @@ class Sides(NamedTuple):
     def of(
         cls, piece: Piece, shape: Shape, summed: Collection[int], batch: Collection[int]
     ) -> "Sides | None":
-        """Reads a piece of a weight of `shape`, or returns None if its axes were lost."""
+        """Reads a piece of a weight of `shape`, or returns None if its sides cannot be told."""
         factor = cls._of_factor(piece, inputs_lead=0 in summed)
         if (axes := piece.by_axis(shape)) is None:
             return factor
@@ -31,10 +31,20 @@ class Sides(NamedTuple):
         inputs, outputs, shared = (
             own(x for axis in side for x in axes[axis]) for side in (summed, free, batch)
         )
+        # Stacked factors are separate matrices, however the stack of their products is used.
+        sides = inputs, outputs, *piece.summed
+        counts = {x: math.prod(overlap(x, y) for y in {*piece.paired}) for x in sum(sides, ())}
+        if any(1 < count < x.size for x, count in counts.items()):
+            return None
+        shared += tuple(x for x, count in counts.items() if count > 1)
+        inputs, outputs, *inner = (tuple(x for x in side if counts[x] == 1) for side in sides)
         # What joins the factors of a merged weight is the side that each of them lacks.
-        inner = list(piece.summed)
+        inner = [side for side in inner if side]
         if inputs and outputs:  # A factor's product may be cut anyhow, as into a kernel.
-            return factor or cls(inputs, outputs, sum(inner, shared + piece.dropped))
+            # If the other factor adds to a side, this may be an adapter or a basis of matrices.
+            is_unclear = inner and any(x.axis is None for i in (*summed, *free) for x in axes[i])
+            whole = cls(inputs, outputs, sum(inner, shared + piece.dropped))
+            return factor or (None if is_unclear else whole)
         if inner and not outputs:
             outputs = inner.pop(0)
         return cls(sum(inner, inputs), outputs, shared + piece.dropped)
@@ -42,7 +52,7 @@ class Sides(NamedTuple):
     @classmethod
     def _of_factor(cls, piece: Piece, inputs_lead: bool) -> "Sides | None":
         """Reads one of two matrices whose product is the weight, from its place in that product."""
-        if not len(piece.source.shape) == piece.rank == 2 or len(piece.summed) != 1:
+        if not len(piece.source.shape) == piece.rank == 2 or len(piece.summed) != 1 or piece.paired:
             return None
         outer, inner = own(piece.factors), piece.summed[0]
         is_input = (piece.factors[0].axis is not None) == inputs_lead

@@ -19,7 +19,9 @@ def are_factors(product: Node, data: Collection[Node], held: Held) -> bool:
 
     def passes(node: Node, user: Node) -> bool:
         is_picked = user.op is Op.GATHER and len(user.detail) > 1
-        return is_picked or (user not in data and user.op in paths.LINEAR | {Op.PRODUCT})
+        is_stack_summed = user.op is Op.SUM and sum(n > 1 for n in user.shape) > 1
+        is_linear = is_stack_summed or user.op in paths.LINEAR | {Op.PRODUCT}
+        return is_picked or (user not in data and is_linear)
 
     if _has_bias(product) or any(_is_repeated(product, side, held) for side in (0, 1)):
         return False

@@ -26,12 +26,14 @@ class Piece(NamedTuple):
         factors: What the value's entries run through, the slowest first. No reshape changes it.
         dropped: The factors that were indexed or reduced away.
         summed: Those that each product with another weight has summed over.
+        paired: Those that such a product had as its batch, as the experts of a stacked adapter.
     """
 
     source: Node
     factors: Factors
     dropped: Factors = ()
     summed: tuple[Factors, ...] = ()
+    paired: Factors = ()
 
     @classmethod
     def whole(cls, source: Node) -> "Piece":
@@ -102,6 +104,12 @@ def through(piece: Piece, product: Node, side: int) -> Piece | None:
     others = [None] * (len(product.shape) - len(batch) - len(free))
     order = [*batch, *(others + free if side else free + others)]
     return piece.moved(x.shape, product.shape, order)
+
+
+def overlap(a: Factor, b: Factor) -> int:
+    """Returns how many of `a`'s positions `b` runs through as well, which is 1 if it is apart."""
+    end = min(a.size * a.stride, b.size * b.stride)
+    return max(1, end // max(a.stride, b.stride)) if a.axis == b.axis else 1
 
 
 def own(factors: Iterable[Factor]) -> Factors:

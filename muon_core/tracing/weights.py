@@ -183,12 +183,15 @@ class Weights:
 
     def _merged(self, node: Node, side: int) -> Iterable[Piece]:
         """Yields the pieces that one factor gives to a product of weights."""
-        for piece in self.held[node.operands[side]]:
+        x, batch = node.operands[side], node.detail[side].batch
+        for piece in self.held[x]:
             if moved := pieces.through(piece, node, side):
                 inner = moved.dropped[len(piece.dropped) :]
-                yield piece._replace(
-                    factors=moved.factors, summed=piece.summed + (inner,) * bool(inner)
-                )
+                merged = piece._replace(factors=moved.factors)
+                if inner and (axes := piece.by_axis(x.shape)):
+                    paired = piece.paired + pieces.own(y for axis in batch for y in axes[axis])
+                    merged = merged._replace(summed=(*piece.summed, inner), paired=paired)
+                yield merged
 
     def _convolution(self, node: Node, axes: Kernel) -> None:
         x, kernel = node.operands

@@ -250,6 +250,27 @@ def test_lora_on_stacked_experts():
     check_hidden(forward, X, parts, w=STACK, a=Rule(split=4), b=b)
 
 
+@pytest.mark.parametrize("use", ["bi,eio->beo", "bi,eio->bo"])
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_stacked_factors_stay_apart_in_one_product(use, is_flat):
+    def forward(m, x):
+        a, b = (m.a.view(8, 2, 4).permute(2, 0, 1), m.b.view(4, 2, 5)) if is_flat else (m.a, m.b)
+        return torch.einsum(use, x, torch.einsum("eir,ero->eio", a, b))
+
+    if is_flat:  # As PEFT has them.
+        a = Rule(inputs=0, outputs=1, split=4, interleave=2)
+        check_hidden(forward, X, {"a": (8, 8), "b": (8, 5)}, a=a, b=Rule(split=4))
+    else:
+        check_hidden(forward, X, {"a": (4, 8, 2), "b": (4, 2, 5)}, a=STACK, b=STACK)
+
+
+def test_a_stack_with_a_shared_factor_may_as_well_be_a_basis():
+    def forward(m, x):
+        return torch.einsum("bi,eio->beo", x, m.a @ m.b)
+
+    check_hidden(forward, X, {"a": (4, 8, 2), "b": (2, 5)}, a=NO_RULE, b=IN_OUT)
+
+
 @pytest.mark.parametrize("count", [1, 4])
 def test_learned_queries_are_no_factor_of_their_projection(count):
     def forward(m, x):
