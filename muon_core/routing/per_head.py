@@ -45,8 +45,7 @@ def apply(
     is_seen = told or any(param.facts.heads is not None for param in params)
     if trained or (strict and not (is_seen or _find([*map(_path, params), *masked]))):
         raise ValueError(problem(trained, params))
-    whole = [*(x for x in known if x.per_head), *(x for x in unknown if len(x.param.shape) == 2)]
-    _point_out_axes(whole, told)
+    _point_out_axes([*(x for x in known if x.per_head), *unknown], told)
     idle = [Route(route.param, FROZEN, "not trainable", unreadable=True) for route in unknown]
     done = {id(route.param): route for route in (*known, *idle) if id(route.param) not in told}
     return [done.get(id(route.param), route) for route in routes]
@@ -81,13 +80,10 @@ def problem(unknown: Sequence[Route], params: Collection[Param]) -> str:
     """Says which projections' heads cannot be told, and gives the rules that would tell them."""
     if not unknown:
         return _NO_ATTENTION
-    wanted = {x.param.name: Matrix() for x in unknown}
+    wanted = {x.param.name: _assumed(x) or Matrix() for x in unknown}
     globs = rules.condense(wanted, [name for param in params for name in param.spellings])
     routes = {x.param.name: x for x in unknown}
-    lines = [
-        f"{glob!r}: Matrix(split=heads),  # {routes[name].matrix_view.fan_out} outputs"
-        for glob, (_, name) in globs.items()
-    ]
+    lines = [f"{glob!r}: {_advice(routes[name])}" for glob, (_, name) in globs.items()]
     more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
     return (
         f"per_head=True, but Muon cannot tell the heads of {_path(unknown[0].param)!r}{more}. In "
@@ -95,6 +91,24 @@ def problem(unknown: Sequence[Route], params: Collection[Param]) -> str:
         "and value together, or list their sizes. Matrix() keeps a weight whole:\n\nrules = {\n    "
         + "\n    ".join(lines)
         + "\n}"
+    )
+
+
+def _assumed(route: Route) -> Matrix | None:
+    """Returns the axes of a weight that no known layer holds, which may be the other way round."""
+    view = route.matrix_view
+    is_assumed = route.layer is None and len(view.inputs) == len(view.outputs) == 1
+    return Matrix(view.inputs[0], view.outputs[0]) if is_assumed else None
+
+
+def _advice(route: Route) -> str:
+    view = route.matrix_view
+    if not _assumed(route):
+        return f"Matrix(split=heads),  # {view.fan_out} outputs"
+    first, last = sorted(view.inputs + view.outputs)
+    return (
+        f"Matrix(*axes, split=heads),  # axes = ({first}, {last}) for x @ W with "
+        f"{view.shape[last]} outputs, or ({last}, {first}) for x @ W.T with {view.shape[first]}"
     )
 
 
@@ -125,16 +139,17 @@ def _find(paths: Collection[str]) -> dict[str, str]:
 
 def _point_out_axes(routes: Sequence[Route], told: Mapping[int, Matrix]) -> None:
     """A rule that was written for the axes, as by `trace`, also keeps the heads together."""
-    for route in routes:
-        if (rule := told.get(id(route.param))) and rule.inputs is not None and rule.split == 1:
-            count = len(route.matrix_view.split) if route.per_head else "heads"
-            warnings.warn(
-                f"per_head=True, but {route.param.name!r} stays whole, as its rule {rule} says. "
-                f"Add split={count} to that rule, or split=[{route.matrix_view.fan_out}] if you "
-                "want it whole.",
-                stacklevel=2,
-            )
-            return
+    ruled = ((route, told.get(id(route.param), Matrix())) for route in routes)
+    if whole := [(x, rule) for x, rule in ruled if rule.inputs is not None and rule.split == 1]:
+        route, rule = whole[0]
+        count = len(route.matrix_view.split) if route.per_head else "heads"
+        more = f" The same goes for {len(whole) - 1} more." if len(whole) > 1 else ""
+        warnings.warn(
+            f"per_head=True, but {route.param.name!r} stays whole, as its rule {rule} says. "
+            f"Add split={count} to that rule, or split=[{route.matrix_view.fan_out}] if its "
+            f"matrices are as you want them.{more}",
+            stacklevel=2,
+        )
 
 
 def _path(param: Param) -> str:

@@ -140,8 +140,29 @@ def test_heads_that_cannot_be_told_raise_with_rules_that_work(kind):
     layer, name = UNKNOWN[kind]
     with pytest.raises(ValueError, match=f"per_head=True.*'blocks.0.mix.{name}") as raised:
         Muon(around(layer), per_head=True)
-    rules = eval(str(raised.value).partition("rules = ")[2], {"Matrix": Matrix, "heads": 2})
-    assert len(split(around(layer), rules)[name]) == 2
+    assert len(split(around(layer), advised(raised.value, axes=(1, 0)))[name]) == 2
+
+
+def advised(error, **blanks):
+    return eval(str(error).partition("rules = ")[2], {"Matrix": Matrix, "heads": 2, **blanks})
+
+
+def test_the_advice_for_a_bare_matrix_asks_which_way_round_it_is():
+    model = around(Attention(wq=nn.Parameter(torch.ones(12, 20)), wk=(8, 12)))
+    both = r"\(0, 1\) for x @ W with 20 outputs, or \(1, 0\) for x @ W.T with 12"
+    with pytest.raises(ValueError, match=both) as raised:
+        by_head(model)
+    assert split(model, advised(raised.value, axes=(0, 1))) == {"wq": [10] * 2, "wk": [4] * 2}
+
+
+@pytest.mark.parametrize("outputs", [1, (0, 1)])
+def test_a_stack_of_projections_that_a_rule_leaves_whole_is_pointed_out(outputs):
+    model = around(Attention(num_heads=2, qkv_w=nn.Parameter(torch.ones(3, 8, 8)), c_proj=(8, 8)))
+    with pytest.warns(UserWarning, match=r"qkv_w' stays whole.*split=heads"):
+        split(model, {"*.qkv_w": Matrix(2, outputs)})
+    with warnings.catch_warnings(action="error"):
+        rule = Matrix(2, outputs, split=2 if outputs == 1 else 6)
+        assert split(model, {"*.qkv_w": rule}) == {"qkv_w": [4] * 6}
 
 
 @pytest.mark.parametrize("normuon", [False, True])
