@@ -18,7 +18,7 @@ from muon_torch.placement import stand_ins
 from muon_torch.tracing import state
 from muon_torch.tracing.control import Unrolling, around_functions
 from muon_torch.tracing.recorder import Recorder
-from muon_torch.tracing.runner import Runner
+from muon_torch.tracing.runner import Runner, WithoutInference
 
 _GUESSED = (
     "trace made up the values of meta, fake or sharded tensors, and the forward pass failed on "
@@ -122,7 +122,7 @@ def _run(
             _keep_local(module)
             if not all(map(private.has_values, module.parameters(recurse=False))):
                 private.pin(module)
-        with recorder, Unrolling(), around_functions(recorder.apply):
+        with recorder, WithoutInference(runner), Unrolling(), around_functions(recorder.apply):
             result = model(*inputs, **keywords)
         # A model may keep a result, such as its value estimate, as an attribute.
         outputs = recorder.made(state.tensors_in(result) + state.tensors_in(model, depth=0))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from muon_torch import private
@@ -73,9 +74,12 @@ class Runner:
         is_whole = private.has_values(x) and not isinstance(x, DTensor) and x.shape == shape
         device = x.device if private.has_values(private.local(x)) else self.device
         if is_whole and (self._wants_values or not is_parameter):
-            if type(x) not in (Tensor, nn.Parameter):
+            if x.is_inference():  # Autograd refuses it, but not a copy.
+                made = x.detach().clone()
+            elif type(x) in (Tensor, nn.Parameter):
+                made = x.data
+            else:
                 return x
-            made = x.data
         else:
             with self._mode:
                 made = torch.empty(shape, dtype=x.dtype, device=device)
@@ -165,6 +169,25 @@ class Runner:
         made = torch.ones_like(layout, device=x.device)
         self._fresh.add(storage(made))
         return made.uniform_(0.1, 1) if x.is_floating_point() and x.itemsize > 1 else made
+
+
+class WithoutInference(TorchFunctionMode):
+    """Replaces what was made in inference mode, such as a cached table, before autograd sees it."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__()
+        self._runner = runner
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if any(x.is_inference() for x in tensors((args, kwargs))):
+            with private.without_dispatch_modes():
+                args, kwargs = private.map_tensors(self._ordinary, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+    def _ordinary(self, x: Tensor) -> Tensor:
+        return self._runner.replace(x) if x.is_inference() else x
 
 
 def tensors(tree: Any) -> list[Tensor]:

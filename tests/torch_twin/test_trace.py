@@ -109,6 +109,24 @@ def test_a_pass_may_ask_for_values_and_move_its_layers(device):
     check(Net(forward, **parts).to(device), X, b=ADAMW, idle=NO_RULE)
 
 
+@pytest.mark.parametrize("needs_values", [False, True])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_inference_mode_and_the_tensors_that_it_made(is_inside, needs_values):
+    def forward(m, x):
+        h = m.norm(m.a(x)) * m.table.mul_(2)
+        if needs_values:
+            h.sum().item()
+        return m.b(h)
+
+    with torch.inference_mode():
+        model = Net(forward, a=nn.Linear(8, 8), norm=nn.BatchNorm1d(8), b=nn.Linear(8, 4))
+        model.table, x = torch.ones(8), X.clone()
+    with torch.inference_mode(is_inside):
+        assert trace(model, x) == {"a.weight": "muon", "b.weight": "adamw"}
+        assert torch.is_inference_mode_enabled() == is_inside
+    assert (model.table.tolist(), model.norm.running_mean.tolist()) == ([1] * 8, [0] * 8)
+
+
 def test_inputs_may_be_arrays_or_keywords():
     def forward(m, *, batch):
         return (torch.as_tensor(batch["x"]) @ (m.a @ m.b)).relu() @ m.out
