@@ -11,8 +11,18 @@ import optax
 
 from muon_core import migrations
 from muon_core.interop.record import JAX
-from muon_core.routing import ADAMW, FROZEN, IN_OUT, MUON, OUT_IN, Param, Route, Router, fused
-from muon_core.routing.records import Conclusion
+from muon_core.routing import (
+    ADAMW,
+    FROZEN,
+    IN_OUT,
+    MUON,
+    OUT_IN,
+    Facts,
+    Param,
+    Route,
+    Router,
+    fused,
+)
 from muon_core.routing.rules import Rule
 from muon_jax.params import tree
 from muon_jax.params.rules import from_tree
@@ -77,7 +87,7 @@ def pickled_router(router: Router) -> Router:
 class WholeCells(Router):
     """Does not split a recurrent cell into its gates, as neither version did."""
 
-    def decide(self, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
+    def decide(self, param: Param, conclusion: Facts, use_muon: bool | None) -> Route:
         """Routes one parameter."""
         if fused.is_stock(param.name):
             conclusion = dataclasses.replace(conclusion, split=None)
@@ -87,7 +97,7 @@ class WholeCells(Router):
 class WholeMatrices(WholeCells):
     """Reads a matrix by its layer alone, as version 1 did, and version 2 beside any rule."""
 
-    def decide(self, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
+    def decide(self, param: Param, conclusion: Facts, use_muon: bool | None) -> Route:
         """Routes one parameter."""
         if len(param.shape) == 2:
             layout = IN_OUT if param.inputs_first or param.facts.is_lookup else OUT_IN

@@ -164,7 +164,7 @@ class Optimizer:
         axis, is_whole = self.router.scan_axis, not (tree.masked(model) or self.router.rules)
         if axis is not None and self.router.strict and is_whole:
             conclusions = evidence.read([route.param for route in routes.values()], (), axis)
-            if not any(axis in conclusion.stacked for conclusion in conclusions):
+            if not any(axis in (conclusion.stacked or ()) for conclusion in conclusions):
                 raise ValueError(
                     f"scan_axis={axis} fits nothing: no module's parameters all have the same "
                     "length on that axis. Name the axis that holds the layers, or leave it out."

@@ -9,13 +9,13 @@ from muon_core.matrix import Matrix, sides
 from muon_core.routing import names, stacks
 from muon_core.routing.layouts import LayerLayout, Layouts, usual
 from muon_core.routing.module_tree import ModuleTree, Shape
-from muon_core.routing.records import IN_OUT, Conclusion, Param
+from muon_core.routing.records import IN_OUT, Facts, Param
 from muon_core.routing.roles import Roles
 
 
 def read(
     params: Sequence[Param], masked: Iterable[str] = (), scan_axis: int | None = None
-) -> list[Conclusion]:
+) -> list[Facts]:
     """Returns what the evidence says of each parameter.
 
     Args:
@@ -46,7 +46,7 @@ def read(
         if matrix is None and len(whole.shapes[name]) == 2:
             matrix = usual(named[name])  # For whoever sends a stack of vectors to Muon.
         undecayed = _is_undecayed(name, named[name], role, whole)
-        conclusions.append(Conclusion(role, matrix, kind, split, stacked[name] or (), undecayed))
+        conclusions.append(Facts(role, matrix, split, kind, stacked[name], undecayed=undecayed))
     return conclusions[: len(params)]
 
 

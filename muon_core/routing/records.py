@@ -1,4 +1,4 @@
-"""What routing starts from, what it concludes, and what it decides for each parameter."""
+"""What routing starts from, and what it decides for each parameter."""
 
 import dataclasses
 from typing import Any
@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """What a model and its layers say of one parameter. It outranks names and shapes.
+    """What is known of one parameter. A twin gives what its model says, and routing adds the rest.
 
     Attributes:
         role: What keeps it from Muon.
@@ -57,27 +57,6 @@ class Facts:
     def is_lookup(self) -> bool:
         """Whether it is the table of an embedding layer, going by that layer's type."""
         return self.role == EMBEDDING and self.layout is not None and self.layer is None
-
-
-@dataclasses.dataclass(frozen=True)
-class Conclusion:
-    """What all of the evidence says of one parameter.
-
-    Attributes:
-        role: What keeps it from Muon, if anything does.
-        layout: The axes of its matrices, or None if it has none or they cannot be told.
-        layer: The kind of layer, or None if it is not recognised.
-        split: How the outputs divide, as a `Matrix` without axes.
-        stacked: The axes that hold scanned layers.
-        undecayed: Whether it is exempt from weight decay.
-    """
-
-    role: str | None = None
-    layout: Matrix | None = None
-    layer: str | None = None
-    split: Matrix | None = None
-    stacked: Shape = ()
-    undecayed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

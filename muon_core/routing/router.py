@@ -11,7 +11,7 @@ from muon_core.matrix import Matrix, View
 from muon_core.options import check_flag
 from muon_core.routing import evidence, factors, names, per_head, undecided
 from muon_core.routing.globs import Globs
-from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Conclusion, Param, Route
+from muon_core.routing.records import ADAMW, AUTO, FROZEN, MUON, Facts, Param, Route
 from muon_core.routing.rules import Rule, check_function, parse
 
 NO_MATRIX = (
@@ -119,7 +119,7 @@ class Router:
             return rule, f"rule {glob!r}"
         return self.outer.rule_for(param) if self.outer else (None, "")
 
-    def decide(self, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
+    def decide(self, param: Param, conclusion: Facts, use_muon: bool | None) -> Route:
         """Routes one parameter. `use_muon` takes the place of the defaults, if it is not None."""
         given, cited = self.rule_for(param)
         if given == FROZEN:
@@ -155,12 +155,13 @@ class Router:
         if exempt is None:
             exempt = conclusion.undecayed or len(param.shape) < 2
         has_own_axes = isinstance(given, Matrix) and given.inputs is not None
-        layers = param, conclusion.stacked, view if rule == MUON else None
+        stacked = conclusion.stacked or ()
+        layers = param, stacked, view if rule == MUON else None
         return Route(
             *(param, rule, reason, not exempt, view, automatic),
             lr_scale=self._factor("lr_scale", *layers),
             decay_scale=self._factor("weight_decay_scale", *layers),
-            stacked=None if has_own_axes or conclusion.layout is None else conclusion.stacked,
+            stacked=None if has_own_axes or conclusion.layout is None else stacked,
             matrix_given=isinstance(given, Matrix),
         )
 
@@ -237,7 +238,7 @@ def warning_for(routes: Collection[Route]) -> str | None:
     return NO_MATRIX if has_none else None
 
 
-def _route(router: Router, param: Param, conclusion: Conclusion, use_muon: bool | None) -> Route:
+def _route(router: Router, param: Param, conclusion: Facts, use_muon: bool | None) -> Route:
     route = router.decide(param, conclusion, use_muon)
     return dataclasses.replace(route, layer=conclusion.layer, layout=conclusion.layout)
 
@@ -258,7 +259,7 @@ def _view(
         return _view(param, given, layout, None)  # It only has the name of a fused layer.
 
 
-def _default(param: Param, conclusion: Conclusion, view: View | None) -> tuple[str, str]:
+def _default(param: Param, conclusion: Facts, view: View | None) -> tuple[str, str]:
     if conclusion.role:
         return ADAMW, f"{conclusion.role}, tied" if param.aliases else conclusion.role
     if param.facts.unnamed:

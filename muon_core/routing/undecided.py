@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from muon_core.matrix import Matrix, View
 from muon_core.routing import evidence, layouts, names, rules
-from muon_core.routing.records import ADAMW, MUON, Conclusion, Param, Route
+from muon_core.routing.records import ADAMW, MUON, Facts, Param, Route
 from muon_core.routing.rules import Rule
 
 _MOST_LINES = 12
@@ -23,7 +23,7 @@ def error(
     open_ = [i for i, route in enumerate(routes) if is_undecided(route)]
     axis, conclusions = _likeliest_scan(params, open_, masked) if scan_axis is None else (None, [])
     wanted: dict[str, Rule] = {}
-    for route, found in zip(routes, conclusions or [Conclusion()] * len(routes), strict=False):
+    for route, found in zip(routes, conclusions or [Facts()] * len(routes), strict=False):
         # What is in the same stack may only have looked like something else.
         is_missed = route.automatic and route.rule == MUON and found.stacked and not route.stacked
         if is_undecided(route) or is_missed:
@@ -49,9 +49,9 @@ def error(
 
 def _likeliest_scan(
     params: Sequence[Param], open_: Sequence[int], masked: Collection[str]
-) -> tuple[int | None, list[Conclusion]]:
+) -> tuple[int | None, list[Facts]]:
     """Returns the `scan_axis` that explains the most in the fewest layers, and its conclusions."""
-    best: tuple[tuple[int, int], int | None, list[Conclusion]] = (0, 0), None, []
+    best: tuple[tuple[int, int], int | None, list[Facts]] = (0, 0), None, []
     for axis in (0, 1) if any(params[i].facts.stacked is None for i in open_) else ():
         conclusions = evidence.read(params, masked, axis)
         explained = [i for i in open_ if conclusions[i].stacked and conclusions[i].layout]
@@ -62,7 +62,7 @@ def _likeliest_scan(
     return best[1:]
 
 
-def _suggestion(param: Param, conclusion: Conclusion) -> Rule:
+def _suggestion(param: Param, conclusion: Facts) -> Rule:
     if conclusion.role and conclusion.stacked:
         return ADAMW
     if layout := conclusion.layout:
