@@ -9,7 +9,9 @@ from muon_core.routing.names import HEAD, LAST
 from muon_core.routing.network import Network
 
 # Names decide what the widths leave open.
-_OUTERMOST = re.compile(r"(model\.)?(actor|critic|policy|head_\w+|proj_out|output(_[a-z]+)?)\.\w+")
+OUTERMOST = re.compile(
+    r"(model\.)?(actor|critic|policy|head_\w+|proj_out|readout|output(_[a-z]+)?)(\.\w+)?"
+)
 _PREDICTS = re.compile(r"(?i)head|pred|class|logit|bbox|^fc\.")
 _EARLY = re.compile(r"(?i)encoder|backbone|embed|gate")
 
@@ -18,12 +20,15 @@ def find(net: Network, named: Collection[str], tables: Collection[Shape]) -> dic
     """Returns `HEAD` or `LAST` for each head. `named` has what is called one, or lies in one."""
     heads, unsure = dict[str, str](), dict[str, str]()
     for name, layer in net.layers.items():
-        facts, is_outermost = net.params[name].facts, _OUTERMOST.fullmatch(name)
+        facts, is_outermost = net.params[name].facts, OUTERMOST.fullmatch(name)
         if net.is_inside(name) or (name in named and _is_within_a_head(net, name)):
             continue
         later = net.later_readers(name, layer.outputs)
         if is_outermost or layer.writes_image:
             later = (x for x in later if net.before(name, x))
+        elif (layer.outputs, layer.inputs) in tables and layer.outputs > layer.inputs:
+            # A block's MLP may happen to be as wide as the vocabulary.
+            later = (x for x in later if not (x in net.layers and net.is_inside(x)))
         if name not in named and (facts.feeds or any(later)):
             continue
         is_open, (inputs, outputs, is_dense) = not facts.has_declared_heads, layer

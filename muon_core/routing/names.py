@@ -18,7 +18,7 @@ _ROLES = {
     BIAS: r"(.*_)?bias|bias_.|beta|offset|sinks",
     HEAD: r"(.*_|lm)?(head|classifier|logits?)|logits_dense|score|unembed.*|embed_out",
     EMBEDDING: r"(.*_|pos)?emb(eds?|edder|eddings?)?(_(tokens|positions|in|[ab]))?"
-    r"|w[tp]e|tok|pos|.*_table",
+    r"|w[tp]e|pe|tok|pos(_enc.*)?|.*_table",
     ROUTER: r".*router|rout(er|ing)_.*|gating(_network)?",
 }
 ATTENTION = re.compile("attn|attention|multi_?head")

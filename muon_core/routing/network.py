@@ -62,7 +62,7 @@ class Network:
         self.params, self.layers, self._inner = params, layers, inner
         self.readers = collections.defaultdict[int, list[str]](list)
         self.writers = collections.defaultdict[int, list[str]](list)
-        self._normed, self._steps = set[int](), {layer[:2] for layer in layers.values()}
+        self._loose, self._steps = set[int](), {layer[:2] for layer in layers.values()}
         for name, shape in sorted(model.shapes.items(), key=lambda x: (len(x[0]), x[0])):
             if name in layers:
                 self.readers[layers[name].inputs].append(name)
@@ -71,7 +71,9 @@ class Network:
                 self.writers[shape[-1]].append(name)
             elif roles[name] == names.GAIN and len(shape) == 1:
                 self.readers[shape[0]].append(name)
-                self._normed.add(shape[0])
+                self._loose.add(shape[0])
+            elif roles[name] is None and len(shape) > 1:  # A bare matrix may lie either way.
+                self._loose.update(shape[-2:])
         self.widths = {*self.readers, *self.writers}
         self._unseen = [name for name in model.masked if leaf(name) not in ("b", "bias", "scale")]
         self._attends = {x for n in layers if self.is_in_attention(n) for x in ancestors(n)}
@@ -105,7 +107,7 @@ class Network:
     def is_fed(self, name: str) -> bool:
         """Says whether a layer may read what others write: as it is, flattened, joined or cut."""
         width = self.layers[name].inputs
-        if width in self._normed or any(self.before(x, name) for x in self._unseen):
+        if width in self._loose or any(self.before(x, name) for x in self._unseen):
             return True
         written = (x for x, writers in self.writers.items() if writers not in ([], [name]))
         return any(x == width or self._is_joined(width, x) or _is_cut(x, width) for x in written)

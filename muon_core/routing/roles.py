@@ -31,6 +31,7 @@ class Roles:
     ) -> None:
         self._model, self._params, self._layouts, self._stacked = model, params, found, stacked
         self._experts, shapes = functools.cache(self._experts_in), model.shapes
+        self._beside = functools.cache(self._beside_in)
         self._named = {name: self._by_name(name) for name in params}
         self._own = own = {name: self._by_itself(name) for name in params}
 
@@ -49,7 +50,8 @@ class Roles:
         self._is_plain = all(leaf(x) == "w" and not model.beside(x, "b") for x in layers)
         tables = (s for x, s in shapes.items() if own[x] == EMBEDDING and x not in layers)
         named = {name for name in layers if self._named[name] == HEAD}
-        self._heads = heads.find(self._network, named, {s for s in tables if len(s) == 2})
+        self._tables = {shape for shape in tables if len(shape) == 2}
+        self._heads = heads.find(self._network, named, self._tables)
 
     def read(self, name: str) -> str | None:
         """Returns a parameter's role, from the strongest evidence that gives one."""
@@ -109,16 +111,26 @@ class Roles:
         is_table = any(map(_TABLE.fullmatch, spelt)) and not is_matrix
         if is_table or (len(shape) > 2 and 1 in shape) or "".join(outer[-1:]).startswith("rel_"):
             return TABLE
-        if self._is_plain or widths >= {*shape}:
+        beside, vectors = self._beside(parent(name))
+        is_mirror = (
+            shape[::-1] in self._tables and shape[::-1] not in beside and shape[0] != shape[1]
+        )
+        if heads.OUTERMOST.fullmatch(name) or (is_mirror and not re.search(r"\d\W", name)):
+            return HEAD
+        if self._is_plain or widths.union(*beside - {shape}) >= {*shape}:
             return None
         if len(shape) > 2:  # It may be a stack, and then an error asks for its axes.
             return None if is_named or widths & {*shape} or shape[-1] == shape[-2] else NO_MATRIX
-        # It is a layer of its own if it has a bias or a second factor, and reads one of the widths.
-        beside = {self._model.shapes.get(x) for x in self._model.children(parent(name))}
-        partners = beside & {shape[:1], shape[1:], shape[::-1]} - {shape}
-        is_layer = is_named or partners or (layouts.is_projection(word) and len(word) > 1)
+        # It is a layer of its own if it has a bias or such a name, and reads one of the widths.
+        is_layer = is_named or vectors & {*shape} or (layouts.is_projection(word) and len(word) > 1)
         reads = any(side % width == 0 for side in shape for width in widths if width > 4)
         return None if is_layer and reads else NO_MATRIX
+
+    def _beside_in(self, module: str) -> tuple[set[Shape], set[int]]:
+        """Returns the shapes of a module's own matrices, and the lengths of its vectors."""
+        held = {x: self._model.shapes.get(x, ()) for x in self._model.children(module)}
+        matrices = {shape for x, shape in held.items() if len(shape) == 2 and not self._own[x]}
+        return matrices, {shape[0] for shape in held.values() if len(shape) == 1}
 
     def _is_depthwise(self, name: str) -> bool:
         """Says whether each filter of a convolution sees one channel, which is no image's."""

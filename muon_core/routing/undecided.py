@@ -55,6 +55,8 @@ def _likeliest_scan(
     for axis in (0, 1) if any(params[i].facts.stacked is None for i in open_) else ():
         conclusions = evidence.read(params, masked, axis)
         explained = [i for i in open_ if conclusions[i].stacked and conclusions[i].layout]
+        if axis and all(params[i].shape[1] == params[i].shape[2] for i in explained):
+            continue  # That is a width.
         depths = {params[i].shape[axis] for i in explained}
         is_shared = sum(bool(found.stacked) for found in conclusions) > 1
         if (score := (len(explained), -sum(depths))) > best[0] and is_shared:

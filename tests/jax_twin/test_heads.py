@@ -58,10 +58,10 @@ def test_adapters_alone_are_routed_as_in_the_whole_model(name):
 
 
 def test_a_bare_parameter_needs_the_widths_of_the_layers_around_it():
-    bare = {"r_k": jnp.ones((2, 4)), "lambdas": jnp.ones((12, 2)), "mixer": jnp.ones((8, 8))}
-    assert away_from_muon(dense_layers(8, 8, 8) | bare) == {"r_k", "lambdas"}
-    assert not away_from_muon(bare)
-    assert not away_from_muon([*bare.values()])
+    own = bare(r_k=(2, 4), lambdas=(12, 2), mixer=(8, 8))
+    assert away_from_muon(dense_layers(8, 8, 8) | own) == {"r_k", "lambdas"}
+    assert not away_from_muon(own)
+    assert not away_from_muon([*own.values()])
 
 
 @pytest.mark.parametrize("name", ["head", "Dense_2"])
@@ -69,6 +69,33 @@ def test_the_layer_before_a_masked_head_is_hidden(name):
     params = dense_layers(20, 48, 24) | {name: dense_layers(24, 10)["Dense_0"]}
     tx = optax.masked(muon_jax.muon(0.1), {x: x != name for x in params})
     assert not jax.tree.leaves(jax.eval_shape(tx.init, params).inner_state.adam_mu)
+
+
+def bare(**shapes):
+    return {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("tokens", [32, 50], ids=["as wide as the MLP", "wider"])
+@pytest.mark.parametrize("name", ["zebra", "output"])
+def test_a_head_is_the_table_turned_round(name, tokens):
+    plain = bare(embed=(tokens, 8), **{name: (8, tokens)})
+    plain["layers"] = [bare(w1=(8, 32), w2=(32, 8))] * 2
+    assert away_from_muon(plain) == {"embed", name}
+    layered = {f"blocks_{i}": dense_layers(8, 32, 8) for i in range(2)}
+    layered |= {"embed": plain["embed"], name: {"kernel": plain[name]}}
+    assert away_from_muon(layered) == {"embed", f"{name}.kernel"}
+
+
+def test_bare_matrices_chain_with_one_another_and_feed_a_head():
+    params = {"trunk": [*bare(a=(20, 64), b=(64, 48), c=(48, 32)).values()]}
+    params |= {"first": bare(kernel=(7, 20)), "zebra": bare(kernel=(32, 9))}
+    assert away_from_muon(params) == {"zebra.kernel"}
+
+
+def test_a_width_is_not_offered_as_the_axis_of_a_scan():
+    with pytest.raises(ValueError, match=r"Matrix\(inputs=1, outputs=2\)") as caught:
+        muon_jax.explain(bare(embed=(1000, 64), w=(6, 64, 64)))
+    assert "scan_axis=1" not in str(caught.value)
 
 
 def test_a_stage_that_may_end_in_a_head_says_what_to_pass():
