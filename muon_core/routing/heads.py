@@ -9,9 +9,7 @@ from muon_core.routing.names import HEAD, LAST
 from muon_core.routing.network import Network
 
 # Names decide what the widths leave open.
-OUTERMOST = re.compile(
-    r"(model\.)?(actor|critic|policy|head_\w+|proj_out|readout|output(_[a-z]+)?)(\.\w+)?"
-)
+OUTERMOST = re.compile(r"(model\.)?(actor|critic|policy|head_\w+|proj_out|readout|output(_\w+)?)")
 _PREDICTS = re.compile(r"(?i)head|pred|class|logit|bbox|^fc\.")
 _EARLY = re.compile(r"(?i)encoder|backbone|embed|gate")
 
@@ -20,7 +18,7 @@ def find(net: Network, named: Collection[str], tables: Collection[Shape]) -> dic
     """Returns `HEAD` or `LAST` for each head. `named` has what is called one, or lies in one."""
     heads, unsure = dict[str, str](), dict[str, str]()
     for name, layer in net.layers.items():
-        facts, is_outermost = net.params[name].facts, OUTERMOST.fullmatch(name)
+        facts, is_outermost = net.params[name].facts, OUTERMOST.fullmatch(parent(name))
         if net.is_inside(name) or (name in named and _is_within_a_head(net, name)):
             continue
         later = net.later_readers(name, layer.outputs)

@@ -112,10 +112,8 @@ class Roles:
         if is_table or (len(shape) > 2 and 1 in shape) or "".join(outer[-1:]).startswith("rel_"):
             return TABLE
         beside, vectors = self._beside(parent(name))
-        is_mirror = (
-            shape[::-1] in self._tables and shape[::-1] not in beside and shape[0] != shape[1]
-        )
-        if heads.OUTERMOST.fullmatch(name) or (is_mirror and not re.search(r"\d\W", name)):
+        is_mirror = shape[::-1] in self._tables - beside - {shape} and not re.search(r"\d\W", name)
+        if is_mirror or heads.OUTERMOST.fullmatch(name):
             return HEAD
         if self._is_plain or widths.union(*beside - {shape}) >= {*shape}:
             return None
@@ -129,7 +127,7 @@ class Roles:
     def _beside_in(self, module: str) -> tuple[set[Shape], set[int]]:
         """Returns the shapes of a module's own matrices, and the lengths of its vectors."""
         held = {x: self._model.shapes.get(x, ()) for x in self._model.children(module)}
-        matrices = {shape for x, shape in held.items() if len(shape) == 2 and not self._own[x]}
+        matrices: set[Shape] = {s for x, s in held.items() if len(s) == 2 and not self._own[x]}
         return matrices, {shape[0] for shape in held.values() if len(shape) == 1}
 
     def _is_depthwise(self, name: str) -> bool:

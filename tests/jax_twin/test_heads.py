@@ -92,6 +92,10 @@ def test_bare_matrices_chain_with_one_another_and_feed_a_head():
     assert away_from_muon(params) == {"zebra.kernel"}
 
 
+def test_the_bare_matrices_of_an_actor_are_not_its_head():
+    assert not away_from_muon({"actor": bare(w1=(11, 64), w2=(64, 64))})
+
+
 def test_a_width_is_not_offered_as_the_axis_of_a_scan():
     with pytest.raises(ValueError, match=r"Matrix\(inputs=1, outputs=2\)") as caught:
         muon_jax.explain(bare(embed=(1000, 64), w=(6, 64, 64)))
