@@ -115,7 +115,8 @@ class Roles:
         is_mirror = shape[::-1] in self._tables - beside - {shape} and not re.search(r"\d\W", name)
         if is_mirror or heads.OUTERMOST.fullmatch(name):
             return HEAD
-        if self._is_plain or widths.union(*beside - {shape}) >= {*shape}:
+        chained = {shape[i] for i in (0, -1) for x in beside - {shape} if x[-1 - i] == shape[i]}
+        if self._is_plain or widths | chained >= {*shape}:
             return None
         if len(shape) > 2:  # It may be a stack, and then an error asks for its axes.
             return None if is_named or widths & {*shape} or shape[-1] == shape[-2] else NO_MATRIX

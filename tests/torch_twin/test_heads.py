@@ -106,7 +106,9 @@ def test_the_hidden_layers_of_a_module_that_is_called_a_head():
 
 
 @both_forms
-@pytest.mark.parametrize("shapes", [{"r_k": (2, 4)}, {"lambdas": (12, 2)}, {"mix": (3, 8)}])
+@pytest.mark.parametrize(
+    "shapes", [{"r_k": (2, 4)}, {"lambdas": (12, 2)}, {"r": (3, 8), "s": (3, 12)}]
+)
 def test_a_bare_parameter_whose_sides_are_no_widths_gets_adamw(shapes, build):
     model = modules(mlp=mlp(), own=bag(**shapes, fitting=(12, 8), left=(8, 5), right=(5, 8)))
     check(model, {f"own.{name}": ADAMW for name in shapes}, build=build)
