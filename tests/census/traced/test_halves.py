@@ -11,7 +11,7 @@ from tests.census.traced.judge import RAISES, RIGHT, WRONG, Score
 
 CENSUS = Path(__file__).parents[1]
 SAMPLE = "haiku", "peft"  # The development environment has both.
-SIZES = {"development": 175}
+SIZES = {"development": 175, "held_out": 65}
 # Where the defaults differ from trace.
 DEFAULTS = {
     "development": {
@@ -41,10 +41,37 @@ DEFAULTS = {
         "torchrl/noisy_dqn": WRONG,
         "vit_pytorch/class_attention": WRONG,
         "vit_pytorch/masked_autoencoder": WRONG,
-    }
+    },
+    "held_out": {
+        "asteroid/conv_tasnet": WRONG,
+        "gluonts/temporal_fusion": WRONG,
+        "gluonts/tide": WRONG,
+        "litgpt/llama2_lora": WRONG,
+        "lycoris/locon": WRONG,
+        "lycoris/loha": WRONG,
+        "monai/unet": WRONG,
+        "ncps/ltc": WRONG,
+        "open_clip/vit": WRONG,
+        "open_clip/resnet": WRONG,
+        "pdequinox/unet": RAISES,
+        "torch_rechub/dcn_v2": RAISES,
+        "ultralytics/yolov8n": WRONG,
+        "ultralytics/yolo11n_seg": WRONG,
+        "xlstm/language_model": RAISES,
+    },
 }
 # Where trace differs from the labels.
-TRACE = {"development": {}}
+TRACE = {
+    "development": {},
+    "held_out": {
+        "demucs/waveform": WRONG,
+        "lycoris/locon": WRONG,
+        "lycoris/loha": WRONG,
+        "monai/unet": WRONG,
+        "torch_rechub/dssm": WRONG,
+        "ultralytics/yolo11n_seg": WRONG,
+    },
+}
 
 
 def census(half, names, folder):
