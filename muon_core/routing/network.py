@@ -72,8 +72,8 @@ class Network:
             elif roles[name] == names.GAIN and len(shape) == 1:
                 self.readers[shape[0]].append(name)
                 self._loose.add(shape[0])
-            elif roles[name] is None and len(shape) > 1:  # A bare matrix may lie either way.
-                self._loose.update(shape[-2:])
+            elif roles[name] is None and len(shape) > 1 and not model.beside(name, "w"):
+                self._loose.update(shape[-2:])  # A bare matrix may lie either way.
         self.widths = {*self.readers, *self.writers}
         self._unseen = [name for name in model.masked if leaf(name) not in ("b", "bias", "scale")]
         self._attends = {x for n in layers if self.is_in_attention(n) for x in ancestors(n)}

@@ -116,7 +116,7 @@ def ones(shapes):
         ({"dense": {"kernel": (4, 6), "bias": (1,)}}, {}, r"dense\.bias"),
         ({"dense": {"kernel": (4, 6)}}, {}, r"dense\.bias"),
         ({"other": PARAMS["dense"]}, {}, "dense|other"),
-        (PARAMS | {"extra": (4, 4)}, {}, "extra"),
+        (PARAMS | {"extra": (5, 5)}, {}, "extra"),
         (PARAMS, {"rules": {"*.kernel": "adamw"}}, r"dense\.kernel.*muon_jax\.saved_rules"),
     ],
     ids=["transposed", "would broadcast", "missing", "renamed", "extra", "other rule"],

@@ -116,7 +116,7 @@ def test_a_bare_parameter_whose_sides_are_no_widths_gets_adamw(shapes, build):
 
 
 def test_bare_matrices_with_no_layers_around_them_keep_muon():
-    check(bag(r_k=(2, 4), lambdas=(12, 2)), {})
+    check(bag(r_k=(2, 4), lambdas=(12, 2), w=(7, 4)), {})
 
 
 class Model(nn.Module):
