@@ -49,6 +49,8 @@ def _decide(
     uses = weights.uses[source]
     if GATHERED in uses:
         return Decision(None, GATHERED)
+    if source in weights.unclear:
+        return None
     sides = {node: weights.layers[node].sides[source] for node in layers}
     products = [node for node in layers if sides[node].inputs and sides[node].outputs]
     if not products:

@@ -1,4 +1,4 @@
-"""Tells what the operands of a product are: factors of one matrix, tokens, or keys and values."""
+"""Tells what the operands of a product are: a matrix, tokens, or keys and values."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -12,30 +12,6 @@ Held = Mapping[Node, Sequence[Piece]]
 _UNMIXED = frozenset(Op) - paths.PRODUCTS - {Op.MIX, Op.UNKNOWN}
 _UNREDUCED = (paths.LINEAR | paths.ENTRYWISE) - {Op.EXP}
 _SCALED = paths.REARRANGING | {Op.MULTIPLY}
-
-
-def are_factors(product: Node, data: Collection[Node], held: Held) -> bool:
-    """Says whether the result serves as a weight, as LoRA's does and a projected query does not."""
-
-    def passes(node: Node, user: Node) -> bool:
-        is_picked = user.op is Op.GATHER and len(user.detail) > 1
-        is_stack_summed = user.op is Op.SUM and sum(n > 1 for n in user.shape) > 1
-        is_linear = is_stack_summed or user.op in paths.LINEAR | {Op.PRODUCT}
-        return is_picked or (user not in data and is_linear)
-
-    if _has_bias(product) or any(_is_repeated(product, side, held) for side in (0, 1)):
-        return False
-    ranks = [max(piece.rank for piece in held[x]) for x in product.operands]
-    if sorted(ranks) == [1, 2] and math.prod(product.shape) in product.shape:
-        return False  # One token, projected.
-    steps = list(paths.steps(product, passes))
-    meetings = [(x, user) for x, user in steps if user in data and not passes(x, user)]
-    # Rows that are looked up in `table @ w` are those of the table, projected. An adapter is added.
-    sums = (user for _, user in steps if user.op is Op.ADD and user not in data)
-    is_added = any(held.get(x) for total in sums for x in total.operands)
-    return bool(meetings) and all(
-        is_added if is_lookup(x, user) else _is_weight_in(x, user) for x, user in meetings
-    )
 
 
 def is_lookup(table: Node, user: Node) -> bool:
@@ -110,12 +86,6 @@ def is_kernel(node: Node) -> bool:
     return any(user.op is Op.CONVOLUTION and x is user.operands[1] for x, user in steps)
 
 
-def _is_weight_in(node: Node, user: Node) -> bool:
-    if user.op is Op.PRODUCT:
-        return not is_in_attention(user)
-    return user.op is Op.CONVOLUTION and node is user.operands[1]
-
-
 def _evidence(
     product: Node, side: int, data: Collection[Node], learned: Collection[Node], held: Held
 ) -> tuple[bool, ...]:
@@ -125,14 +95,14 @@ def _evidence(
     return (
         any(piece.rank > 1 for piece in held[operand]),
         operand not in data,
-        not _is_repeated(product, side, held),
+        not is_repeated(product, side, held),
         all(x.op is not Op.ADD for x in paths.reached(source, paths.REARRANGING)),
         _gives_channels(product, side, learned),
         source.op is Op.PARAMETER,
     )
 
 
-def _is_repeated(product: Node, side: int, held: Held) -> bool:
+def is_repeated(product: Node, side: int, held: Held) -> bool:
     """Says whether an operand has the same rows for each example, as learned tokens do."""
     x, (summed, batch) = product.operands[side], product.detail[side]
     axes = max(held[x], key=lambda piece: piece.size).by_axis(x.shape)
@@ -159,12 +129,6 @@ def _gives_channels(product: Node, side: int, learned: Collection[Node]) -> bool
             if axes and any(pieces.own(axes[axis]) for axis in summed):
                 return True
     return False
-
-
-def _has_bias(product: Node) -> bool:
-    sums = (x for x in paths.reached(product, paths.REARRANGING) if x.op is Op.ADD)
-    terms = (paths.unarranged(x) for total in sums for x in total.operands)
-    return any(x.op is Op.PARAMETER and len(x.shape) == 1 for x in terms)
 
 
 def _first_sums(node: Node) -> set[Node]:

@@ -103,7 +103,8 @@ class Places:
         if corrects or width <= _COORDINATES:
             return False  # A mask or a correction for the input.
         is_normed = any(self._is_norm(layer, *step) for step in steps)
-        is_filtered = any(user.op is Op.CONVOLUTION for user in users)  # Depthwise.
+        # These are depthwise. A fixed filter may only resample a prediction.
+        is_filtered = any(x.op is Op.CONVOLUTION and x.operands[1] in learned for x in users)
         is_matched = any(
             user.op is Op.PRODUCT and any(x is not node and x in data for x in user.operands)
             for node, user in steps

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from muon_core.tracing import operands, paths, pieces
+from muon_core.tracing import merging, operands, paths, pieces
 from muon_core.tracing.graph import Contraction, Graph, Kernel, Node, Op, Shape
 from muon_core.tracing.matrices import Sides
 from muon_core.tracing.pieces import Piece
@@ -35,6 +35,7 @@ class Weights:
         lookups: The values that were gathered from a table.
         hidden: The values that come from a layer or a lookup.
         uses: How else each parameter is used.
+        unclear: The parameters that may be factors of a weight, in a form that cannot be read.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -47,6 +48,8 @@ class Weights:
         self.hidden: set[Node] = set()
         self._opaque: set[Node] = set()  # What an unknown operation has made of weights.
         self.uses: dict[Node, set[str]] = collections.defaultdict(set)
+        self.unclear: set[Node] = set()
+        self._blurred: set[Node] = set()  # Their product, and the sums that it enters.
         for node in graph.nodes:
             if node.op is Op.INPUT or not self.data.isdisjoint(node.operands):
                 self.data.add(node)
@@ -58,6 +61,8 @@ class Weights:
             is_opaque = node.op is Op.UNKNOWN and any(self.held[x] for x in node.operands)
             if node not in self.data and (is_opaque or not self._opaque.isdisjoint(node.operands)):
                 self._opaque.add(node)
+            if node.op in paths.LINEAR | {Op.SUM} and not self._blurred.isdisjoint(node.operands):
+                self._blurred.add(node)
             self._read(node)
             is_made = node in self.layers or node in self.lookups
             if is_made or not self.hidden.isdisjoint(node.operands):
@@ -88,6 +93,8 @@ class Weights:
             self._use(node, node.operands, ENTRY_BY_ENTRY)
         elif node not in self.active:
             self.held[node] = self._followed(node)
+            if node.op is Op.SUM:
+                self.unclear.update(merging.summed_factors(node, self.held[node.operands[0]]))
         else:
             self._use(node, node.operands, ENTRY_BY_ENTRY)
             if node.op is Op.MULTIPLY or node.op in paths.REARRANGING:
@@ -119,7 +126,7 @@ class Weights:
     def _use(self, node: Node, used: Iterable[Node], how: str) -> None:
         """Notes a use that makes an activation."""
         self.active.add(node)
-        how = UNREADABLE if node in self._opaque else how
+        how = UNREADABLE if node in self._opaque or node in self._blurred else how
         for piece in (piece for x in used for piece in self.held[x]):
             self.uses[piece.source].add(how)
 
@@ -145,8 +152,12 @@ class Weights:
     def _product(self, node: Node) -> None:
         found = [i for i, x in enumerate(node.operands) if self.is_weight(x)]
         found = found or [i for i, x in enumerate(node.operands) if self._is_modulated(x)][:1]
-        if len(found) == 2 and operands.are_factors(node, self.data, self.held):
+        result = len(found) == 2 and merging.result(node, self.data, self.learned, self.held)
+        if result in (merging.Result.WEIGHT, merging.Result.UNCLEAR):
             self.held[node] = pieces.fullest([*self._merged(node, 0), *self._merged(node, 1)])
+            if result is merging.Result.UNCLEAR:
+                self._blurred.add(node)
+                self.unclear.update(piece.source for piece in self.held[node])
         elif not (found and node.detail[0].summed):
             self._use(node, node.operands, ENTRY_BY_ENTRY)
         elif len(found) == 2:

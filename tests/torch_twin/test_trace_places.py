@@ -148,6 +148,13 @@ def test_a_head_that_ends_with_a_depthwise_convolution():
     check(nn.Sequential(*layers), IMAGE, **{"0": CONV, "2": ADAMW, "3": ADAMW})
 
 
+def test_a_wide_head_whose_result_a_fixed_filter_resamples():
+    def forward(m, h):
+        return F.conv1d(m.out(h).view(-1, 1, 16), torch.ones(1, 1, 2), stride=2)
+
+    check(after_trunk(forward, out=Linear(16, 16)), X, out=ADAMW)
+
+
 def test_graph_attention_may_be_the_head():
     def forward(m, h):
         y = m.out(h)
