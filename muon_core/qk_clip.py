@@ -243,7 +243,7 @@ def _layer_view(route: Route) -> View:
     param = route.param
     view = route.matrix_view
     if route.stacked is None:
-        layout = route.layout if route.layer else None
+        layout = route.layout if route.layer and (view.batch or param.facts.layer) else None
         return View.of(param.name, param.shape, layout) if layout else view
     fused = tuple(axis for axis in view.batch if axis not in route.stacked)
     return View.of(param.name, param.shape, Matrix(view.inputs, fused + view.outputs))

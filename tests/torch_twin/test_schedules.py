@@ -27,7 +27,7 @@ from tests.torch_twin.test_triton_auto import as_if_on_a_gpu
 from tests.torch_twin.test_triton_step import launches
 from tests.torch_twin.trial import ADAMW, UNDECAYED, Trial, bag, spelled_out
 
-SHAPES = {"qkv": (4, 10, 6), "up": (6, 4, 8), "gains": (4, 6), "w": (6, 8), "bias": (8,)}
+SHAPES = {"qkv": (4, 10, 6), "up": (6, 4, 8), "gains": (4, 6), "w": (6, 8), "bias": (6,)}
 RULES = {
     "qkv": Rule(inputs=2, outputs=1, split=(6, 2, 2)),
     "up": Rule(inputs=0, outputs=2),
