@@ -44,11 +44,11 @@ DEFAULTS = {
     },
     "held_out": {
         "asteroid/conv_tasnet": WRONG,
+        "demucs/waveform": WRONG,
         "gluonts/temporal_fusion": WRONG,
         "gluonts/tide": WRONG,
         "litgpt/llama2_lora": WRONG,
         "lycoris/locon": WRONG,
-        "lycoris/loha": WRONG,
         "monai/unet": WRONG,
         "ncps/ltc": WRONG,
         "open_clip/vit": WRONG,
@@ -63,14 +63,7 @@ DEFAULTS = {
 # Where trace differs from the labels.
 TRACE = {
     "development": {},
-    "held_out": {
-        "demucs/waveform": WRONG,
-        "lycoris/locon": WRONG,
-        "lycoris/loha": WRONG,
-        "monai/unet": WRONG,
-        "torch_rechub/dssm": WRONG,
-        "ultralytics/yolo11n_seg": WRONG,
-    },
+    "held_out": {"monai/unet": WRONG, "torch_rechub/dssm": WRONG, "ultralytics/yolo11n_seg": WRONG},
 }
 
 
