@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import muon_jax
 
@@ -42,7 +42,7 @@ def test_linen_numbers_an_outer_layer_first(depth):
 
 
 @pytest.mark.parametrize("name", ["lm_head", "output", "decoder"])
-def test_adapters_alone_are_routed_as_in_the_whole_model(name):
+def test_adapters_alone_are_routed_as_in_the_whole_model(name, nnx):
     def build():
         model, rngs = nnx.Module(), nnx.Rngs(0)
         model.embed = nnx.Embed(50, 8, rngs=rngs)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 from muon_jax import Matrix, explain, interop, muon, scale_by_muon, trace
 from muon_jax.params import tree
@@ -98,7 +98,7 @@ def test_the_rules_of_a_trace_keep_the_split():
     assert split(params, rules) == {name: [(3, 5, 12)] for name in ("query", "key", "value")}
 
 
-def test_nnx():
+def test_nnx(nnx):
     layer = nnx.eval_shape(lambda: nnx.MultiHeadAttention(3, 12, decode=False, rngs=nnx.Rngs(0)))
     assert split(layer) == {name: [(3, 4, 12)] for name in ("query", "key", "value")}
 
