@@ -102,6 +102,9 @@ def language_model(kind):
 
     torch.manual_seed(0)
     more = {"llama": {"attention_bias": True, "mlp_bias": True}}.get(kind, {})
+    # With smaller weights attention is nearly uniform, so the heads of a group give the same. Then
+    # o_proj's gradient is nearly singular, and Muon magnifies its rounding.
+    more["initializer_range"] = 0.1
     config = AutoConfig.for_model(kind, **SIZES | HEADS | more, eos_token_id=1, bos_token_id=2)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 
