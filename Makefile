@@ -208,7 +208,7 @@ $(NEWEST)/.cuda: Makefile | $(NEWEST)/bin/python
 $(OLDEST)/.done: Makefile
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet --no-compile --no-cache-dir \
-		$(FLOORS) hypothesis muon-optimizer==0.1.0 peft pytest pytest-xdist safetensors
+		$(FLOORS) hydra-core hypothesis muon-optimizer==0.1.0 peft pytest pytest-xdist safetensors
 	@touch $@
 
 # This environment sees the packages of PYTHON's, and adds what is missing without changing that.
